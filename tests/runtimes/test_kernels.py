@@ -18,6 +18,7 @@ PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.f
 LAYERS = {
     "plain": PLAIN,
     "window and cap": replace(PLAIN, window=20, softcap=2.0, key_size=128, value_size=128),
+    "a window wider than a tile": replace(PLAIN, window=120),
     "odd heads, wide keys": replace(PLAIN, heads=9, kv_heads=3, key_size=48, value_size=24),
     "sinks and chunks": replace(PLAIN, sinks=True, chunk=24),
     "bfloat16": replace(PLAIN, dtype=torch.bfloat16, heads=8, key_size=128, value_size=128),

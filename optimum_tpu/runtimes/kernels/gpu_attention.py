@@ -21,6 +21,7 @@ from optimum_tpu.runtimes.kernels.tiles import tiles
 __all__ = ["NAME", "attend", "row_shape", "rows"]
 NAME = "GPU kernel"
 _BLOCKS = 256  # keep about this many busy
+_FEW_ROWS = 16  # the smallest product
 _MASKED = -1e30
 _LOG2_E = 1.4426950408889634
 
@@ -31,7 +32,23 @@ def _lanes(size: int) -> tuple[Array, Array | bool]:
     return lanes, lanes.size == size or lanes < size
 
 
-def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, splits: int) -> None:
+def _load(ref: Any, mask: Array | bool) -> Array:
+    """A plain True stands for no mask."""
+    return plgpu.load(ref) if isinstance(mask, bool) else plgpu.load(ref, mask=mask, other=0)
+
+
+def _exp2(x: Array, factor: float, shift: Array, interpret: bool) -> Array:
+    """Of `x * factor + shift`, in two instructions. XLA's take six, since it fuses nothing and keeps denormals."""
+    if interpret:
+        return jnp.exp2(x * factor + shift)
+    code, arguments = "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;", jnp.broadcast_arrays(x, factor, shift)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    return plgpu.elementwise_inline_asm(
+        code, args=arguments, constraints="=f,f,f,f", pack=1, result_shape_dtypes=shapes
+    )[0]
+
+
+def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, splits: int, interpret: bool) -> None:
     q_ref, cache_ref, tiles_ref, positions_ref, table_ref, out_ref, weight_ref = refs
     head, split = pl.program_id(0), pl.program_id(2)
     tile = pl.num_programs(1) - 1 - pl.program_id(1)  # a prompt's last tiles have the most keys, so they start first
@@ -39,6 +56,7 @@ def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, 
     group = layer.heads // layer.kv_heads
     padded_group = pl.next_power_of_2(group)
     multiply = partial(lax.dot_general, precision=precision(q_ref), preferred_element_type=jnp.float32)
+    factor = (layer.softcap or layer.scale) * _LOG2_E
 
     @pl.when(count > 0)
     def _() -> None:
@@ -46,39 +64,44 @@ def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, 
         offset, member = lax.div(row, padded_group), lax.rem(row, padded_group)
         real, place = (offset < count) & (member < group), (token + offset) * layer.heads + head * group + member
         (key_lanes, key_real), (value_lanes, value_real) = _lanes(layer.key_size), _lanes(layer.value_size)
-        q = plgpu.load(q_ref.at[place, key_lanes], mask=real & key_real, other=0)
+        q = _load(q_ref.at[place, key_lanes], real & key_real)
         position = positions_ref[token]
         positions, last = position + jnp.minimum(offset, count - 1), position + count - 1
-        first = first_visible(positions, layer)
+        first, local = first_visible(positions, layer), layer.window or layer.chunk
 
-        def block(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def block(i: Array, state: tuple[Array, Array, Array], masked: bool) -> tuple[Array, Array, Array]:
             peak, total, out = state
             start = i * keys
             slot = table_ref[sequence, lax.div(start, page_size)] * page_size + lax.rem(start, page_size)
-            slots, written = slot + jnp.arange(keys)[:, None], start + jnp.arange(keys)[:, None] <= last
-            k = plgpu.load(cache_ref.at[slots, head * layer.key_size + key_lanes], mask=written & key_real, other=0)
+            slots, written = slot + jnp.arange(keys)[:, None], not masked or start + jnp.arange(keys)[:, None] <= last
+            k = _load(cache_ref.at[slots, head * layer.key_size + key_lanes], written & key_real)
             scores = multiply(q, k, (((1,), (1,)), ((), ())))
-            if layer.softcap:
-                scores = jnp.tanh(scores * (layer.scale / layer.softcap)) * (layer.softcap * _LOG2_E)
-            else:
-                scores = scores * (layer.scale * _LOG2_E)
-            places = start + jnp.arange(keys)[None]
-            visible = (places <= positions) & (places >= first) if layer.window or layer.chunk else places <= positions
-            scores = jnp.where(visible, scores, -jnp.inf)
-            new_peak = jnp.maximum(peak, scores.max(1))
-            weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+            scores = jnp.tanh(scores * (layer.scale / layer.softcap)) if layer.softcap else scores
+            if masked:
+                places = start + jnp.arange(keys)[None]
+                visible = (places <= positions) & (places >= first) if local else places <= positions
+                scores = jnp.where(visible, scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(1) * factor)
+            weights, decay = _exp2(scores, factor, -new_peak[:, None], interpret), jnp.exp2(peak - new_peak)
             lanes = layer.kv_heads * layer.key_size + head * layer.value_size + value_lanes
-            v = plgpu.load(cache_ref.at[slots, lanes], mask=written & value_real, other=0)
+            v = _load(cache_ref.at[slots, lanes], written & value_real)
             out = out * decay[:, None] + multiply(weights.astype(v.dtype), v, (((1,), (0,)), ((), ())))
             return new_peak, total * decay + weights.sum(1), out
 
         begin, end = lax.div(first_visible(position, layer), keys), lax.div(last, keys) + 1
         share = lax.div(end - begin + splits - 1, splits)
-        begin += split * share
+        begin += split * share  # in this form the compiler sees that it is not negative, which saves registers
+        end = jnp.maximum(begin, jnp.minimum(begin + share, end))
         total = jnp.zeros(len(row), jnp.float32)
         state = (total + _MASKED, total, jnp.zeros((len(row), value_lanes.size), jnp.float32))
-        peak, total, out = lax.fori_loop(begin, jnp.minimum(begin + share, end), block, state)
-        out = out / jnp.where(total > 0, total, 1)[:, None]
+        if span * padded_group > _FEW_ROWS:  # bound by arithmetic, so keys that all its tokens see skip the masks
+            if local:
+                stop = jnp.clip(lax.div(first_visible(last, layer) + keys - 1, keys), begin, end)
+                begin, state = stop, lax.fori_loop(begin, stop, partial(block, masked=True), state)
+            stop = jnp.clip(lax.div(position + 1, keys), begin, end)
+            begin, state = stop, lax.fori_loop(begin, stop, partial(block, masked=False), state)
+        peak, total, out = lax.fori_loop(begin, end, partial(block, masked=True), state)
+        out = out * (1 / jnp.where(total > 0, total, 1))[:, None]
         place += split * len(q_ref)
         plgpu.store(out_ref.at[place, value_lanes], out.astype(out_ref.dtype), mask=real & value_real)
         plgpu.store(weight_ref.at[place], ((peak + jnp.log2(total)) / _LOG2_E)[:, None], mask=real)
@@ -91,21 +114,22 @@ def attend(
     tokens, page_size = len(q), cache.shape[1]
     row_bytes = pl.next_power_of_2(max(layer.key_size, layer.value_size)) * q.dtype.itemsize
     decoding = tokens <= len(batch.lengths)
-    block_rows = 16 if decoding else min(128, max(16, 32768 // row_bytes))
+    # Blocks are small enough for several to share a multiprocessor, so that one's softmax overlaps another's products.
+    block_rows = _FEW_ROWS if decoding else min(64, max(_FEW_ROWS, 32768 // row_bytes))
     span = max(1, block_rows // pl.next_power_of_2(layer.heads // layer.kv_heads))
-    keys = min(page_size, 64, max(16, 16384 // row_bytes))
+    keys = min(page_size, 128 if tokens > 1 else 64, max(16, (32768 if decoding else 8192) // row_bytes))
     work = tiles(batch.starts, tokens, span)
     splits = min(8, max(1, _BLOCKS // (work.shape[1] * layer.kv_heads)))
     merged = splits > 1 or sinks is not None
     size = splits * tokens * layer.heads
     out, weights = pl.pallas_call(
-        partial(_kernel, layer=layer, page_size=page_size, span=span, keys=keys, splits=splits),
+        partial(_kernel, layer=layer, page_size=page_size, span=span, keys=keys, splits=splits, interpret=interpret),
         out_shape=(
             jax.ShapeDtypeStruct((size, layer.value_size), jnp.float32 if merged else q.dtype),
             jax.ShapeDtypeStruct((size,), jnp.float32),
         ),
         grid=(layer.kv_heads, work.shape[1], splits),
-        compiler_params=plgpu.CompilerParams(num_warps=8 if block_rows == 128 else 4, num_stages=3),
+        compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=2 if decoding else 3),
         interpret=interpret,
         name="paged_attention",
     )(q.reshape(-1, layer.key_size), cache.reshape(-1, cache.shape[2]), work, batch.positions, batch.table)

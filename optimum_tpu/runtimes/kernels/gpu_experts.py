@@ -46,7 +46,7 @@ def grouped_product(rows: Array, weight: Array, starts: Array, dtype: np.dtype, 
         partial(_kernel, block=block),
         out_shape=jax.ShapeDtypeStruct((len(rows), outputs), dtype),
         grid=(pl.cdiv(outputs, block[2]), work.shape[1]),
-        compiler_params=plgpu.CompilerParams(num_warps=8 if size == 128 else 4, num_stages=4),
+        compiler_params=plgpu.CompilerParams(num_warps=8 if size == 128 else 4, num_stages=3 if size == 128 else 4),
         interpret=interpret,
         name="grouped_product",
     )(rows, weight.reshape(-1, outputs), work)
