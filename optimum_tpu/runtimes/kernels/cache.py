@@ -11,7 +11,10 @@ _FEW_TOKENS = 16
 
 @jax.jit
 def write_by_token(cache: Array, rows: Array, batch: Batch) -> Array:
-    return cache.at[batch.pages, batch.positions % cache.shape[1]].set(rows, mode="drop")
+    places = batch.positions % cache.shape[1]
+    if len(rows) == 1:  # it cannot be padding, so the old row need not be read
+        return lax.dynamic_update_slice(cache, rows[None], (batch.pages[0], places[0], *[0] * (rows.ndim - 1)))
+    return cache.at[batch.pages, places].set(rows, mode="drop", unique_indices=True)
 
 
 @jax.jit
