@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.model import Model
+from optimum_tpu.bench.ceilings import Ceilings
 from optimum_tpu.bench.device import Rates
 from optimum_tpu.bench.jobs import PLAIN, Job, seconds
 from optimum_tpu.bench.results import Result
@@ -19,7 +20,6 @@ from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.stepper import pack
-from optimum_tpu.graph.paging import Attention
 
 Profiler = Callable[[Callable[[], object]], dict[str, float]]
 _SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -40,17 +40,16 @@ class _Clock:
 
 class Workloads:
     def __init__(self, model: Model, rates: Rates, profiler: Profiler | None = None) -> None:
-        self._model, self._rates, self._profiler = model, rates, profiler or (lambda work: {})
+        self._model, self._profiler = model, profiler or (lambda work: {})
         self._blueprint = model._loaded.blueprint
+        self._ceilings = Ceilings(self._blueprint, rates)
         self._vocab_size, self._small = self._blueprint.limits.vocab_size, self._blueprint.runtime.platform == "cpu"
 
     def throughput(self, job: Job) -> Result:
         if not job.is_even:
             self._model._loaded.engine.stepper.warm_up()
         rate = job.rate(partial(self._run, job), self._vocab_size)
-        sequences, context = len(job.prompts), job.prompts[0] + job.outputs[0] // 2
-        ceiling = self._decode_ceiling(1, context) if sequences == 1 else None
-        return Result(str(job), rate, "tokens/s", ceiling=ceiling, details=self._profile(job))
+        return Result(str(job), rate, "tokens/s", ceiling=self._ceilings.generation(job), details=self._profile(job))
 
     def decode(self) -> list[Result]:
         """Timed between the 8th and the 72nd token of the last sequence, while every sequence is decoding."""
@@ -63,23 +62,17 @@ class Workloads:
                 self._run(job, job.draw(self._vocab_size), streamer=clock, **settings)
             return max(64 * sequences / (clock.times[72] - clock.times[8]) for clock in clocks)
 
-        greedy = Result(f"decode, {name}", rate(), "tokens/s", ceiling=self._decode_ceiling(sequences, context))
+        greedy = Result(f"decode, {name}", rate(), "tokens/s", ceiling=self._ceilings.decode(sequences, context))
         sampled = Result("the same with top-p and a penalty", rate(**_SAMPLING), "tokens/s", {"greedy": greedy.value})
         ids = job.draw(self._vocab_size)
         self._run(replace(job, outputs=(1,) * sequences), ids)  # so that the profile finds its prompts cached
         return [replace(greedy, details=self._profiler(partial(self._run, job, ids))), sampled]
 
     def prefill(self) -> list[Result]:
-        length, parts = 512 if self._small else 4096, self._blueprint.parts
-        job, flops = Job.even(1, length, 1), parts.token_flops
-        for layer in (Attention.of(node) for node in parts.layers.body if node.op == "attention"):
-            seen = np.arange(1, length + 1).clip(max=layer.window or layer.chunk or length).mean()
-            flops += 2 * layer.heads * (layer.key_size + layer.value_size) * seen
-        rate, ceiling = (
-            length * job.rate(partial(self._run, job), self._vocab_size),
-            self._rates.flops_per_second / flops,
-        )
-        return [Result(f"prefill of {length} tokens", rate, "tokens/s", ceiling=ceiling, details=self._profile(job))]
+        length = 512 if self._small else 4096
+        result = self.throughput(job := Job.even(1, length, 1))
+        ceiling = length * self._ceilings.generation(job)
+        return [replace(result, name=f"prefill of {length} tokens", value=length * result.value, ceiling=ceiling)]
 
     def prefix(self) -> list[Result]:
         job, times = Job.even(1, 2016, 1), []
@@ -135,7 +128,3 @@ class Workloads:
 
     def _profile(self, job: Job) -> dict[str, float]:
         return self._profiler(partial(self._run, job, job.draw(self._vocab_size)))
-
-    def _decode_ceiling(self, sequences: int, context: int) -> float:
-        read = self._blueprint.parts.step_bytes(sequences) + sequences * context * self._blueprint.memory.per_token
-        return sequences * self._rates.bytes_per_second / read

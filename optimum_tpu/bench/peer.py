@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from optimum_tpu.bench.jobs import PLAIN, Job
 
 logger = logging.getLogger(__name__)
 _BATCH = 128  # requests that `generate` runs together
+_LEAST_SECONDS, _MOST_SECONDS = 10, 600  # that continuous batching is given for a job
 
 
 def _generate(module: Any, job: Job, prompts: list[Tensor], **settings: Any) -> None:
@@ -28,25 +30,29 @@ def _generate(module: Any, job: Job, prompts: list[Tensor], **settings: Any) -> 
         module.generate(ids, attention_mask=mask, max_new_tokens=new, **PLAIN, **settings).cpu()
 
 
-def _continuous(manager: Any, job: Job, prompts: list[Tensor]) -> None:
-    for prompt, new in zip(prompts, job.outputs):
-        manager.add_request(prompt.tolist(), max_new_tokens=new)
-    generated = 0
-    for _ in prompts:
-        if (result := manager.get_result(timeout=300)) is None or result.error:
-            raise RuntimeError(result and result.error)
+def _continuous(manager: Any, job: Job, patience: float, prompts: list[Tensor]) -> None:
+    deadline, generated = time.monotonic() + patience, 0
+    requests = [manager.add_request(ids.tolist(), max_new_tokens=new) for ids, new in zip(prompts, job.outputs)]
+    for _ in requests:
+        if (result := manager.get_result(timeout=max(0, deadline - time.monotonic()))) is None or result.error:
+            for request in requests:
+                manager.cancel_request(request)
+            late = f"stopped after {patience:.0f} s, so it gives under {sum(job.outputs) / patience:.0f} tokens/s"
+            raise RuntimeError(late if time.monotonic() >= deadline else result and result.error)
         generated += len(result.generated_tokens)
     if generated != sum(job.outputs):
         raise RuntimeError(f"it generated {generated} tokens of {sum(job.outputs)}")
 
 
-def _rate(module: Any, job: Job, mode: str) -> float:
+def _rate(module: Any, job: Job, mode: str, best: float | None) -> float:
+    """Without FlashAttention, continuous batching can take hours. It is stopped once it cannot beat the `best` rate."""
     vocab_size, warm_ups = module.config.get_text_config().vocab_size, int(job.is_even)
     if mode == "continuous":
         config = transformers.GenerationConfig(**PLAIN | {"eos_token_id": -1, "max_new_tokens": max(job.outputs)})
         with module.continuous_batching_context_manager(generation_config=config) as manager:
-            _continuous(manager, short := Job.even(2, 8, 8), short.draw(vocab_size))
-            return job.rate(partial(_continuous, manager, job), vocab_size, warm_ups)
+            _continuous(manager, short := Job.even(2, 8, 8), _MOST_SECONDS, short.draw(vocab_size))
+            patience = max(_LEAST_SECONDS, sum(job.outputs) / best) if best else _MOST_SECONDS
+            return job.rate(partial(_continuous, manager, job, patience), vocab_size, warm_ups)
     # On a GPU, transformers compiles the forward pass whenever the cache is static.
     settings: dict[str, Any] = {"cache_implementation": "static"} if mode == "compiled" else {}
     return job.rate(partial(_generate, module, job, **settings), vocab_size, warm_ups * (1 + (mode == "compiled")))
@@ -66,12 +72,12 @@ def measure(
             for name, job in jobs.items():
                 if mode == "compiled" and not job.is_even:  # it would compile for every batch
                     continue
+                label = f"transformers {mode if on_gpu else dtype}"
                 try:
-                    rates[name][f"transformers {mode}" if on_gpu else f"transformers {dtype}"] = _rate(
-                        module, job, mode
-                    )
+                    rates[name][label] = _rate(module, job, mode, max(rates[name].values(), default=None))
+                    logger.info(f"{label}, {job}: {rates[name][label]:,.1f} tokens/s")
                 except Exception as error:  # not every mode runs every model
-                    logger.warning(f"transformers' {mode} mode failed on {job}: {str(error)[:200]}")
+                    logger.warning(f"{label} has no figure for {job}: {str(error)[:200]}")
                 _free(module)
         del module
         _free(None)

@@ -1,6 +1,7 @@
 """Measure speed, beside transformers and the device's ceilings."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Iterable
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("optimum_tpu.bench").setLevel(logging.INFO)  # the peer runs first, and can take minutes
     measured: Iterable[Result]
     subject = args.url or args.shape or args.model_id
     if args.url:

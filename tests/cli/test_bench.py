@@ -6,7 +6,9 @@ import pytest
 
 from optimum_tpu import DeviceError
 from optimum_tpu.api.model import Model
-from optimum_tpu.bench.device import check_parity
+from optimum_tpu.bench.ceilings import Ceilings
+from optimum_tpu.bench.device import Rates, check_parity
+from optimum_tpu.bench.jobs import Job
 from optimum_tpu.cli import main
 from optimum_tpu.runtimes import open_runtime
 
@@ -19,6 +21,18 @@ def test_results_come_with_their_peers_and_ceilings_as_json_and_a_plot(chat_chec
     assert (bandwidth["unit"], rate["unit"]) == ("GB/s", "GFLOP/s")
     assert len(one["peers"]) == 2 and one["ceiling"] < int8["ceiling"] and prefill["ceiling"]
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
+    blueprint, config = model._loaded.blueprint, llama.config
+    matrices = sum(x.numel() for x in llama.model.layers.parameters() if x.ndim == 2)
+    a_key = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    multiplying, reading = Ceilings(blueprint, Rates(1e30, 1)), Ceilings(blueprint, Rates(1, 1e30))
+    job = Job((5, 3), (1, 4))  # the last tokens are drawn, but never run
+    assert multiplying.generation(job) == pytest.approx(5 / (2 * matrices * (5 + 6) + a_key * (15 + 21)))
+    weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
+    assert reading.generation(job) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
+    assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
 
 
 def test_nothing_is_timed_if_the_tokens_are_wrong(monkeypatch):
