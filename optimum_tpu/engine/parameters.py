@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -75,22 +74,21 @@ def _draw(parameter: Node, runtime: Runtime, read: Read, random: RandomMatrices)
     structure = tuple(
         (x.op, x.shape, x.dtype, x in leaves or (*map(number.get, x.inputs), *x.attrs.items())) for x in recipe.nodes
     )
-    if structure not in random.programs:  # layers of one kind share a program
-        inputs = [
-            b.placeholder("seed", (1,), torch.int32)
-            if _is_matrix(x)
-            else b.placeholder("", x.shape, x.dtype, x.per_device)
-            for x in leaves
-        ]
-        drawn = (_noise(x, seed, random.deviation) if _is_matrix(x) else seed for x, seed in zip(leaves, inputs))
-        random.programs[structure] = runtime.compile(Graph(tuple(inputs), recipe.applied(*drawn)))
-    arguments = [
-        np.array([zlib.crc32(x.attrs["name"].encode(), random.seed)], np.uint32).view(np.int32)
-        if _is_matrix(x)
-        else _compute(x, runtime, read)
+    inputs = [
+        b.placeholder("seed", (1,), torch.int32) if _is_matrix(x) else b.placeholder("", x.shape, x.dtype, x.per_device)
         for x in leaves
     ]
-    return random.programs[structure](*arguments)[0]
+    if structure not in random.programs:  # layers of one kind share a program
+        drawn = (_noise(x, seed, random.deviation) if _is_matrix(x) else seed for x, seed in zip(leaves, inputs))
+        random.programs[structure] = runtime.compile(Graph(tuple(inputs), recipe.applied(*drawn)))
+
+    def argument(leaf: Node, blank: Node) -> Array:
+        if not _is_matrix(leaf):
+            return _compute(leaf, runtime, read)
+        seed = torch.tensor([zlib.crc32(leaf.attrs["name"].encode(), random.seed)]).int()
+        return runtime.place(blank, lambda _: seed)
+
+    return random.programs[structure](*map(argument, leaves, inputs))[0]
 
 
 def _noise(matrix: Node, seed: Node, deviation: float) -> Node:

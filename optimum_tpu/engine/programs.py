@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from optimum_tpu.engine.stages import SAMPLER, Stage, Stages
+from optimum_tpu.graph.ir import Node
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
 Key = tuple[str, int]  # a stage and its bucket
@@ -21,7 +22,8 @@ class Programs:
         self.runtime, self.stages = runtime, stages
         self.arrays = dict(parameters)
         self._parameters = frozenset(parameters)
-        self._compiled: dict[Key, tuple[Program, list[str], tuple[str, ...]]] = {}
+        self._compiled: dict[Key, tuple[Program, dict[str, Node], tuple[str, ...]]] = {}
+        self._uploads: dict[Node, tuple[bytes, Array]] = {}
         self._compiling = threading.Lock()
 
     @property
@@ -46,7 +48,7 @@ class Programs:
         started = time.monotonic()
 
         def compile_one(key: Key, stage: Stage) -> None:
-            reads = [node.attrs["name"] for node in stage.graph.inputs]
+            reads = {node.attrs["name"]: node for node in stage.graph.inputs}
             self._compiled[key] = (self.runtime.compile(stage.graph), reads, stage.writes)
             done = sum(key in self._compiled for key in missing)
             logger.info("Compiled %s[%d] (%d of %d, %.0f s)", *key, done, len(missing), time.monotonic() - started)
@@ -64,13 +66,24 @@ class Programs:
             self.compile([(name, size)])
         program, reads, writes = self._compiled[name, size]
         arrays = self.arrays
-        inputs = {key: arrays[value] if isinstance(value, str) else value for key, value in given.items()}
-        arrays.update(zip(writes, program(*[inputs[key] if key in inputs else arrays[key] for key in reads])))
+        inputs = {key: arrays[x] if isinstance(x, str) else self._upload(reads[key], x) for key, x in given.items()}
+        arguments = [inputs[key] if key in inputs else arrays[key] for key in reads]
+        for key in writes:  # first, so that the new values can take their memory
+            arrays.pop(key, None)
+        arrays.update(zip(writes, program(*arguments)))
+
+    def _upload(self, node: Node, value: np.ndarray) -> Array:
+        """An upload costs the host more than a launch does, and most are the same from one step to the next."""
+        content, last = value.tobytes(), self._uploads.get(node)
+        if last is None or last[0] != content:
+            last = self._uploads[node] = (content, self.runtime.upload(node, value))
+        return last[1]
 
     def drop_state(self) -> None:
         """Frees all but the parameters."""
+        self._uploads = {}
         self.arrays = {name: array for name, array in self.arrays.items() if name in self._parameters}
 
     def close(self) -> None:
-        self.arrays = {}
+        self.arrays, self._uploads = {}, {}
         self._compiled.clear()

@@ -10,7 +10,7 @@ Stages pass arrays to each other by name, and the arrays stay on the devices:
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -44,16 +44,12 @@ class Stage:
         return cls(closed(*outputs.values(), donated=tuple(donated or ())), tuple(outputs))
 
 
-def unpack(packed: Any, limits: Limits, tokens: int, cut: Callable[..., Any]) -> tuple[Any, Batch]:
-    """A step's token ids and `Batch` travel as one array. `cut(packed, start, stop, shape)` takes out a field."""
+@cache
+def packing(limits: Limits, tokens: int) -> list[tuple[int, int, tuple[int, ...]]]:
+    """A step's token ids and `Batch` travel as one array. Gives where each of them starts and stops, and its shape."""
     shapes = [(tokens,), *Batch.shapes(tokens, min(tokens, limits.max_batch_size), limits.pages_per_sequence)]
     edges = [0, *accumulate(map(prod, shapes))]
-    ids, *fields = (cut(packed, start, stop, shape) for start, stop, shape in zip(edges, edges[1:], shapes))
-    return ids, Batch(*fields)
-
-
-def packed_size(limits: Limits, tokens: int) -> int:
-    return unpack(None, limits, tokens, lambda _, start, stop, shape: stop)[1][-1]
+    return list(zip(edges, edges[1:], shapes))
 
 
 def _traced(function: Callable[..., Any], *inputs: Node, **settings: int) -> tuple[Node, ...]:
@@ -69,6 +65,8 @@ class Stages:
         self.constants = {"ids": b.table(np.arange(limits.devices * self.width).reshape(-1, self.width))}
         self._ids = _int("ids", (self.width,), per_device=True)
         self._tokens = _int("tokens", (limits.row_buckets[-1],))
+        row = parts.head.inputs[0]
+        self._hidden = b.placeholder("hidden", row.sized(limits.token_buckets[-1]), row.dtype, row.per_device)
         self._caches = paging.empty_caches(parts.layers, layout_of, limits.pages, limits.page_size)
         slots = (limits.max_batch_size + 1, self.width)  # the last slot stays empty, for rows that need none
         self._seen, self._bias = _int("seen", slots, per_device=True), _float("bias", slots, per_device=True)
@@ -77,26 +75,25 @@ class Stages:
         return self._sampler(name, size) if name in SAMPLER else getattr(self, name)(size)
 
     def reset(self, _: int) -> Stage:
-        state = (*self._caches, self._seen, self._bias, self._tokens)
+        state = (*self._caches, self._hidden, self._seen, self._bias, self._tokens)
         return Stage.of({x.attrs["name"]: b.like(x, "full", value=0, per_device=x.per_device) for x in state})
 
     def layers(self, tokens: int) -> Stage:
-        def cut(packed: Node, start: int, stop: int, shape: tuple[int, ...]) -> Node:
-            return b.reshape(b.narrow(packed, 0, start, stop), shape)
-
-        ids, batch = unpack(_int("batch", (packed_size(self.limits, tokens),)), self.limits, tokens, cut)
+        fields = packing(self.limits, tokens)
+        packed = _int("batch", (fields[-1][1],))
+        ids, *rest = (b.reshape(b.narrow(packed, 0, start, stop), shape) for start, stop, shape in fields)
+        batch = Batch(*rest)
         # A negative id names a row of the last draw, which the host has not read yet.
         drawn = b.take(self._tokens, 0, b.pointwise("maximum", b.pointwise("bitwise_not", ids), 0))
         ids = b.where(b.pointwise("lt", ids, 0), b.pointwise("maximum", drawn, 0), ids, torch.int32)
         layers = closed(*self.parts.layers.sized(tokens).applied(ids, batch.positions))
         hidden, caches = paging.paged(layers, self._layout_of, self._caches, batch)
-        padding = b.like(hidden, "full", shape=hidden.resized(0, self.limits.token_buckets[-1] - tokens), value=0)
-        return Stage.of({"hidden": b.cat([hidden, padding], 0)}, dict(zip(self._caches, caches)))
+        # In place: XLA keeps temporaries in an output's memory, and a GPU's launch is slow when their addresses move.
+        hidden = b.like(self._hidden, "overwrite", self._hidden, hidden)
+        return Stage.of({}, dict(zip((*self._caches, self._hidden), (*caches, hidden))))
 
     def head(self, rows: int) -> Stage:
-        row = self.parts.head.inputs[0]
-        hidden = b.placeholder("hidden", row.sized(self.limits.token_buckets[-1]), row.dtype, row.per_device)
-        (logits,) = self.parts.head.sized(rows).applied(b.take(hidden, 0, _int("rows", (rows,))))
+        (logits,) = self.parts.head.sized(rows).applied(b.take(self._hidden, 0, _int("rows", (rows,))))
         settings = {"vocab_size": self.limits.vocab_size, "devices": self.limits.devices, "size": self._tokens.shape[0]}
         return Stage.of(dict(zip(("tokens", "logits"), _traced(sampling.greedy, logits, self._ids, **settings))))
 

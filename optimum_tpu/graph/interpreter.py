@@ -34,6 +34,8 @@ def evaluate(node: Node, *inputs: Tensor, device: torch.device | str = "cpu") ->
             return x[(slice(None),) * dim + (slice(node.attrs["start"], node.attrs["stop"], node.attrs["step"]),)]
         case "cat", _:
             return torch.cat(inputs, dim)
+        case "overwrite", (x, rows):
+            return x.slice_scatter(rows, 0, 0, len(rows))
         case "cumsum", (x,):
             return x.cumsum(dim, dtype=node.dtype)
         case "topk", (x,):

@@ -8,7 +8,7 @@ Leaves
 Elementwise, with NumPy's broadcasting and inputs of one type
     POINTWISE, cast, where
 Shapes
-    reshape, expand, permute(dims), slice(dim, start, stop, step), cat(dim)
+    reshape, expand, permute(dims), slice(dim, start, stop, step), cat(dim), overwrite (`x[: len(rows)] = rows`)
 Along one dimension
     REDUCTIONS(dim), which keep it with size 1; cumsum(dim); topk(dim), which gives indices; and, as in PyTorch,
     take(dim) (`index_select`, with indices of any shape), gather(dim), scatter(dim), and put (`x[i, j] = values`)

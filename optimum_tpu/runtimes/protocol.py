@@ -18,8 +18,8 @@ Platform = Literal["cpu", "gpu", "tpu"]
 
 
 class Program(Protocol):
-    def __call__(self, *arguments: Array | np.ndarray) -> Sequence[Array]:
-        """Starts the graph and does not wait for it. NumPy arguments are uploaded; donated ones are used up."""
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        """Starts the graph and does not wait for it. Donated arguments are used up."""
 
 
 class Runtime(Protocol):
@@ -42,6 +42,9 @@ class Runtime(Protocol):
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Array:
         """Copies `value(device)` to each device of this host. Unless the node is `per_device`, they are all equal."""
+
+    def upload(self, node: Node, value: np.ndarray) -> Array:
+        """Starts to copy a small array, which every host has whole, and does not wait. It must not be changed after."""
 
     def compile(self, graph: Graph) -> Program:
         """The graph has no open token dimension. Several threads may call this at once."""

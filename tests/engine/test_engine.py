@@ -96,6 +96,14 @@ def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate):
     assert max(size for name, size in engine_of(model).stepper.programs._compiled if name != "layers") == 4
 
 
+def test_steps_upload_only_what_has_changed(model, monkeypatch):
+    runtime, names = engine_of(model).stepper.programs.runtime, []
+    upload = runtime.upload
+    monkeypatch.setattr(runtime, "upload", lambda node, x: names.append(node.attrs["name"]) or upload(node, x))
+    tokens_of(model, [Request([5, 6, 7], 12, Sampling(top_p=0.9, **PENALISED))])
+    assert {name for name in names if names.count(name) > 2} == {"batch", "keys", "newest"}
+
+
 def test_a_shared_prefix_is_computed_once(model, llama):
     (prefix,), before = prompts(40, seed=9), engine_of(model).stats().prefix_hit_tokens
     rows = [[*prefix, last] for last in (5, 6)]

@@ -11,6 +11,7 @@ from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import COMPARISONS, POINTWISE, Graph, Node
 from optimum_tpu.graph.trace import trace
 from optimum_tpu.runtimes import open_runtime
+from tests.runtimes.running import computed
 
 
 def call(names, *arguments):
@@ -85,7 +86,7 @@ def test_operators_equal_pytorch(runtime, name):
     generator, opened = torch.Generator().manual_seed(0), open_runtime(runtime, 1)
     x, n = torch.randn(5, 8, generator=generator), torch.randint(-8, 8, (5, 8), generator=generator)
     graph = traced(FUNCTIONS[name]).sized(5)
-    compiled = [torch.tensor(opened.read(y)) for y in opened.compile(graph)(x.numpy(), n.int().numpy())]
+    compiled = list(map(torch.tensor, computed(opened, graph, x, n.int())))
     for results in (compiled, graph.run(evaluate, (x, n.int()))):
         for ours, theirs in zip(results, FUNCTIONS[name](x, n), strict=True):
             torch.testing.assert_close(ours.double(), theirs.double(), rtol=1e-5, atol=1e-6)
@@ -99,8 +100,8 @@ def test_a_product_with_int8_weights_is_exact_and_keeps_a_nan_to_its_row(runtime
     weight = torch.randint(-127, 128, (outputs, 512), generator=generator, dtype=torch.int8)
     x[:-1, 0] = torch.nan
     inputs = tuple(b.placeholder("", tensor.shape, tensor.dtype) for tensor in (x, weight))
-    (ours,) = opened.compile(Graph(inputs, (b.linear(*inputs),)))(x.numpy(), weight.numpy())
-    torch.testing.assert_close(torch.tensor(opened.read(ours)), x @ weight.float().T, rtol=0, atol=0, equal_nan=True)
+    (ours,) = computed(opened, Graph(inputs, (b.linear(*inputs),)), x, weight)
+    torch.testing.assert_close(torch.tensor(ours), x @ weight.float().T, rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_pointwise_operator_is_among_them():

@@ -20,6 +20,7 @@ from optimum_tpu.graph.ir import Graph
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime
 from tests.models import SMALL_LIMITS, logit_error, padded, prompts, reference
+from tests.runtimes.running import computed
 
 pytestmark = pytest.mark.skipif("config.getoption('runtime') != 'torch_xla'", reason="needs --runtime torch_xla")
 GREEDY = {"do_sample": False, "max_new_tokens": 6}
@@ -105,9 +106,9 @@ def test_an_output_may_be_an_input_a_constant_or_another_output(opened):
     x = b.placeholder("x", (3,), torch.int32)
     constant = b.like(x, "constant", values=(4, 5, 6))
     total = b.pointwise("add", x, constant)
-    program = opened.compile(Graph((b.placeholder("unused", (1,), torch.int32), x), (x, constant, total, total)))
-    results = program(np.zeros(1, np.int32), np.array([1, 2, 3], np.int32))
-    assert [opened.read(result).tolist() for result in results] == [[1, 2, 3], [4, 5, 6], [5, 7, 9], [5, 7, 9]]
+    graph = Graph((b.placeholder("unused", (1,), torch.int32), x), (x, constant, total, total))
+    results = computed(opened, graph, np.zeros(1, np.int32), np.array([1, 2, 3], np.int32))
+    assert [result.tolist() for result in results] == [[1, 2, 3], [4, 5, 6], [5, 7, 9], [5, 7, 9]]
 
 
 def test_the_operators_that_torch_xla_gets_wrong_equal_pytorchs(opened):
@@ -118,9 +119,9 @@ def test_the_operators_that_torch_xla_gets_wrong_equal_pytorchs(opened):
         *(b.reduce(op, floats, 1) for op in ("amax", "amin", "argmax")),
         b.pointwise("floor_divide", integers, 3),
     )
-    results = opened.compile(Graph((floats, integers), outputs))(x.numpy(), n.numpy())
+    results = computed(opened, Graph((floats, integers), outputs), x, n)
     for result, expected in zip(results, (x.amax(1), x.amin(1), x.argmax(1), n // 3), strict=True):
-        np.testing.assert_array_equal(opened.read(result).ravel(), expected)
+        np.testing.assert_array_equal(result.ravel(), expected)
 
 
 def test_a_failed_trace_leaves_nothing_for_the_callers_sync(opened):
@@ -185,7 +186,7 @@ runtime, x = open_runtime(None, None), b.placeholder("x", (2,), torch.float32)
 assert (runtime.name, runtime.devices, torch_xla.runtime.is_spmd()) == ("torch_xla", 1, False)
 program = runtime.compile(Graph((x,), (b.pointwise("neg", x),)))
 assert (own.cos().cpu() < own.sin().cpu()).all()  # two graphs, which fill the cache
-assert runtime.read(program(np.ones(2, np.float32))[0]).tolist() == [-1, -1]
+assert runtime.read(program(runtime.upload(x, np.ones(2, np.float32)))[0]).tolist() == [-1, -1]
 """
 
 

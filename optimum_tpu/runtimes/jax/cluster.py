@@ -16,10 +16,8 @@ import numpy as np
 from jax._src.distributed import global_state
 
 from optimum_tpu.errors import DeviceError
-from optimum_tpu.graph.ir import Graph
 from optimum_tpu.runtimes.hosts import Hosts, Seat
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime
-from optimum_tpu.runtimes.protocol import Program
 
 JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 30  # after which JAX ends every process, if a host has vanished without closing its connections
@@ -82,17 +80,6 @@ class ClusterRuntime(JaxRuntime):
     def __init__(self, devices: Sequence[Any], hosts: Hosts) -> None:
         super().__init__(devices)
         self._hosts = hosts
-
-    def compile(self, graph: Graph) -> Program:
-        program, shardings = super().compile(graph), [self._struct(node).sharding for node in graph.inputs]
-
-        def upload(value: Any, sharding: Any) -> jax.Array:
-            """Every host has the whole value, and gives its own devices their parts."""
-            if not isinstance(value, np.ndarray):
-                return value
-            return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
-
-        return lambda *arguments: program(*map(upload, arguments, shardings))
 
     def read(self, array: jax.Array) -> np.ndarray:
         try:

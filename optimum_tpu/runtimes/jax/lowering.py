@@ -60,6 +60,8 @@ def lower(platform: Platform, node: Node, *inputs: Array) -> Array:
             return lax.slice_in_dim(x, node.attrs["start"], node.attrs["stop"], node.attrs["step"], dim)
         case "cat", _:
             return lax.concatenate(inputs, dim)
+        case "overwrite", (x, rows):
+            return lax.dynamic_update_slice_in_dim(x, rows, 0, 0)
         case "cumsum", (x,):
             return lax.cumsum(x, dim)
         case "topk", (x,):

@@ -27,6 +27,9 @@ class JaxRuntime:
         self.device_kind: str = devices[0].device_kind
         self.devices = len(devices)
         self.mesh = Mesh(mesh_utils.create_device_mesh((len(devices),), devices), (AXIS,))
+        split = PartitionSpec(AXIS) if self.devices > 1 else PartitionSpec()
+        self._shardings = {False: NamedSharding(self.mesh, PartitionSpec()), True: NamedSharding(self.mesh, split)}
+        self._fences: list[jax.Array] = []
 
     def free_bytes(self) -> int:
         if self.platform == "cpu":
@@ -50,8 +53,17 @@ class JaxRuntime:
         struct = self._struct(node)
         return jax.make_array_from_single_device_arrays(struct.shape, struct.sharding, shards).block_until_ready()
 
+    def upload(self, node: Node, value: np.ndarray) -> jax.Array:
+        if self.platform == "gpu" and not self._fences:
+            # Small arrays come and go in the gaps between these. Elsewhere they would shift a step's temporaries,
+            # and XLA would then rewrite every kernel's arguments in its CUDA graph at each launch.
+            self._fences = [self._put(np.zeros(2**14, np.uint8), False) for _ in range(12)][::2]
+        return self._put(value, node.per_device)
+
     def compile(self, graph: Graph) -> Program:
-        return self.lowered(graph).compile()
+        # Or a profile would show a GPU without its CUDA graphs, and waiting for the host.
+        options: Any = {"xla_enable_command_buffers_during_profiling": True} if self.platform == "gpu" else None
+        return self.lowered(graph).compile(options)
 
     def lowered(self, graph: Graph) -> jax.stages.Lowered:
         def step(*arguments: jax.Array) -> list[jax.Array]:
@@ -69,8 +81,10 @@ class JaxRuntime:
     def read(self, array: jax.Array) -> np.ndarray:
         return np.asarray(array)
 
+    def _put(self, value: np.ndarray, split: bool) -> jax.Array:
+        return jax.make_array_from_callback(value.shape, self._shardings[split], value.__getitem__)
+
     def _struct(self, node: Node) -> jax.ShapeDtypeStruct:
         split = node.per_device and self.devices > 1
         shape = node.resized(0, node.shape[0] * self.devices) if split else node.shape
-        sharding = NamedSharding(self.mesh, PartitionSpec(AXIS) if split else PartitionSpec())
-        return jax.ShapeDtypeStruct(shape, jax_dtype(node.dtype), sharding=sharding)
+        return jax.ShapeDtypeStruct(shape, jax_dtype(node.dtype), sharding=self._shardings[split])

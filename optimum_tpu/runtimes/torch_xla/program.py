@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_xla import _XLAC
@@ -31,12 +30,9 @@ class TracedProgram:
         self._graph = replace(graph, inputs=graph.inputs + constants)
         self._compile()
 
-    def __call__(self, *arguments: Tensor | np.ndarray) -> list[Tensor]:
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
         given = (*arguments, *self._constants)
-        tensors = [
-            self._mesh.upload(self._graph.inputs[i], torch.tensor(x)) if isinstance(x := given[i], np.ndarray) else x
-            for i in self._order
-        ]
+        tensors = [given[i] for i in self._order]
         try:
             outputs = _XLAC._run_cached_graph(self._hash, tensors)
         except RuntimeError as error:  # the process's other graphs can push this one out of torch_xla's cache

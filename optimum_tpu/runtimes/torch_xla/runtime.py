@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
+import torch
 from torch import Tensor
 from torch_xla._internal.jax_workarounds import jax_env_context
 
@@ -39,6 +40,9 @@ class TorchXlaRuntime:
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Tensor:
         return self.mesh.place(node, value)
+
+    def upload(self, node: Node, value: np.ndarray) -> Tensor:
+        return self.mesh.upload(node, torch.tensor(value))
 
     def compile(self, graph: Graph) -> Program:
         return TracedProgram(graph, self.platform, self.mesh)
