@@ -11,7 +11,7 @@ import torch
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
 from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes.kernels import check, gpu_attention, gpu_experts, tpu_attention
+from optimum_tpu.runtimes.kernels import check, gpu_attention, gpu_experts, products, tpu_attention
 from optimum_tpu.runtimes.kernels.tiles import tiles
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.float32, scale=0.125)
@@ -61,6 +61,17 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
             monkeypatch.setattr(jax.lax, "ragged_dot", lambda rows, w, *rest: dense(rows, jnp.nan_to_num(w), *rest))
     size = (256, 384) if jax.default_backend() == "tpu" else (72, 136)
     assert check.experts_error(platform, np.dtype("float32"), tokens, size) < 1e-5
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_product_sums_in_float32_in_every_platforms_form(platform, rows, dtype):
+    platform_or_skip(platform)
+    random = np.random.default_rng(0)
+    x, weight = random.integers(0, 100, (1, rows, 384)), random.integers(0, 100, (24, 384))
+    ours = products.linear(platform, jnp.asarray(x, dtype), jnp.asarray(weight, dtype), jnp.float32)
+    np.testing.assert_array_equal(ours, x @ weight.T)
 
 
 def test_a_window_layer_is_handed_only_the_pages_of_its_window():

@@ -19,7 +19,9 @@ def precision(x: Array) -> lax.Precision | None:
 def linear(platform: Platform, x: Array, weight: Array, dtype: np.dtype) -> Array:
     """x `[..., in]` and weight `[out, in]`, which may be int8."""
     rows = x.reshape(-1, x.shape[-1])
-    if platform != "cpu":
+    if platform == "gpu" and len(rows) == 1 and weight.dtype == x.dtype:  # a reduction reads faster than a product
+        out = (weight.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1).astype(dtype)
+    elif platform != "cpu":
         out = lax.dot_general(rows, weight.astype(x.dtype), _CONTRACT, precision(x), dtype)
     elif weight.dtype != x.dtype:
         out = _widening(rows.astype(jnp.float32), weight).astype(dtype)
