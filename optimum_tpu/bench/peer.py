@@ -4,6 +4,8 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,10 +17,12 @@ from optimum_tpu.bench.jobs import PLAIN, Job
 
 logger = logging.getLogger(__name__)
 _BATCH = 128  # requests that `generate` runs together
-_LEAST_SECONDS, _MOST_SECONDS = 10, 600  # that continuous batching is given for a job
+_LEAST_SECONDS = 10  # that a mode is given, however quick another was
+_WARM_UP_SECONDS = 3600
 
 
-def _generate(module: Any, job: Job, prompts: list[Tensor], **settings: Any) -> None:
+def _generate(module: Any, job: Job, patience: float, prompts: list[Tensor], **settings: Any) -> None:
+    deadline = time.monotonic() + patience
     order = sorted(range(len(prompts)), key=job.outputs.__getitem__)  # a batch runs as long as its longest output
     for first in range(0, len(order), _BATCH):
         rows = [prompts[i] for i in order[first : first + _BATCH]]
@@ -26,8 +30,10 @@ def _generate(module: Any, job: Job, prompts: list[Tensor], **settings: Any) -> 
             torch.nn.utils.rnn.pad_sequence(x, True, 0, "left").to(module.device)
             for x in (rows, [torch.ones_like(row) for row in rows])
         )
-        new = job.outputs[order[first + len(rows) - 1]]
-        module.generate(ids, attention_mask=mask, max_new_tokens=new, **PLAIN, **settings).cpu()
+        new, left = job.outputs[order[first + len(rows) - 1]], deadline - time.monotonic()
+        module.generate(ids, attention_mask=mask, max_new_tokens=new, max_time=left, **PLAIN, **settings).cpu()
+        if time.monotonic() >= deadline:
+            raise TimeoutError
 
 
 def _continuous(manager: Any, job: Job, patience: float, prompts: list[Tensor]) -> None:
@@ -37,51 +43,65 @@ def _continuous(manager: Any, job: Job, patience: float, prompts: list[Tensor]) 
         if (result := manager.get_result(timeout=max(0, deadline - time.monotonic()))) is None or result.error:
             for request in requests:
                 manager.cancel_request(request)
-            late = f"stopped after {patience:.0f} s, so it gives under {sum(job.outputs) / patience:.0f} tokens/s"
-            raise RuntimeError(late if time.monotonic() >= deadline else result and result.error)
+            raise TimeoutError if time.monotonic() >= deadline else RuntimeError(result and result.error)
         generated += len(result.generated_tokens)
     if generated != sum(job.outputs):
         raise RuntimeError(f"it generated {generated} tokens of {sum(job.outputs)}")
 
 
-def _rate(module: Any, job: Job, mode: str, best: float | None) -> float:
-    """Without FlashAttention, continuous batching can take hours. It is stopped once it cannot beat the `best` rate."""
-    vocab_size, warm_ups = module.config.get_text_config().vocab_size, int(job.is_even)
-    if mode == "continuous":
-        config = transformers.GenerationConfig(**PLAIN | {"eos_token_id": -1, "max_new_tokens": max(job.outputs)})
-        with module.continuous_batching_context_manager(generation_config=config) as manager:
-            _continuous(manager, short := Job.even(2, 8, 8), _MOST_SECONDS, short.draw(vocab_size))
-            patience = max(_LEAST_SECONDS, sum(job.outputs) / best) if best else _MOST_SECONDS
-            return job.rate(partial(_continuous, manager, job, patience), vocab_size, warm_ups)
-    # On a GPU, transformers compiles the forward pass whenever the cache is static.
-    settings: dict[str, Any] = {"cache_implementation": "static"} if mode == "compiled" else {}
-    return job.rate(partial(_generate, module, job, **settings), vocab_size, warm_ups * (1 + (mode == "compiled")))
+def _rate(module: Any, job: Job, mode: str, patience: float) -> float:
+    """Raises TimeoutError if a timed run takes over `patience` seconds."""
+    vocab_size = module.config.get_text_config().vocab_size
+    with ExitStack() as stack:
+        if mode == "continuous":
+            config = transformers.GenerationConfig(**PLAIN | {"eos_token_id": -1, "max_new_tokens": max(job.outputs)})
+            manager = stack.enter_context(module.continuous_batching_context_manager(generation_config=config))
+            run = partial(_continuous, manager)
+        else:  # on a GPU, transformers compiles the forward pass whenever the cache is static
+            settings: dict[str, Any] = {"cache_implementation": "static"} if mode == "compiled" else {}
+            run = partial(_generate, module, **settings)
+        for warm_up in [job, job] if mode == "compiled" else [Job.even(2, 8, 8)]:
+            run(warm_up, _WARM_UP_SECONDS, warm_up.draw(vocab_size))
+        return job.rate(partial(run, job, patience), vocab_size, warm_ups=int(job.is_even and mode != "compiled"))
 
 
-def measure(
-    load: Callable[[torch.dtype], Any], platform: str, dtype: torch.dtype, jobs: dict[str, Job], modes: Collection[str]
-) -> dict[str, dict[str, float]]:
-    """Tokens a second for each job, by mode. On a CPU the modes are eager in two types; PyTorch has none for a TPU."""
-    rates: dict[str, dict[str, float]] = {name: {} for name in jobs}
-    on_gpu = platform == "gpu" and torch.cuda.is_available()
-    dtypes = [dtype] if on_gpu else [torch.float32, torch.bfloat16] if platform == "cpu" else []
-    for dtype in dtypes if jobs and modes else ():
-        with torch.device("cuda" if on_gpu else "cpu"):
-            module = load(dtype).eval()
-        for mode in modes if on_gpu else ["eager"]:
-            for name, job in jobs.items():
-                if mode == "compiled" and not job.is_even:  # it would compile for every batch
-                    continue
-                label = f"transformers {mode if on_gpu else dtype}"
-                try:
-                    rates[name][label] = _rate(module, job, mode, max(rates[name].values(), default=None))
-                    logger.info(f"{label}, {job}: {rates[name][label]:,.1f} tokens/s")
-                except Exception as error:  # not every mode runs every model
-                    logger.warning(f"{label} has no figure for {job}: {str(error)[:200]}")
-                _free(module)
-        del module
-        _free(None)
-    return rates
+@dataclass(frozen=True)
+class Peer:
+    modes: Collection[str]
+    seconds: float  # after which a run is stopped
+
+    def measure(
+        self, load: Callable[[torch.dtype], Any], platform: str, dtype: torch.dtype, jobs: dict[str, Job]
+    ) -> dict[str, dict[str, float]]:
+        """Tokens a second for each job, by mode. A CPU's modes are eager in two types; PyTorch has none for a TPU."""
+        rates: dict[str, dict[str, float]] = {name: {} for name in jobs}
+        on_gpu = platform == "gpu" and torch.cuda.is_available()
+        dtypes = [dtype] if on_gpu else [torch.float32, torch.bfloat16] if platform == "cpu" else []
+        for dtype in dtypes if jobs and self.modes else ():
+            with torch.device("cuda" if on_gpu else "cpu"):
+                module = load(dtype).eval()
+            for mode in self.modes if on_gpu else ["eager"]:
+                for name, job in jobs.items():
+                    if mode != "compiled" or job.is_even:  # it would compile for every batch
+                        rates[name] |= self._one(module, job, mode, mode if on_gpu else str(dtype), rates[name])
+                        _free(module)
+            del module
+            _free(None)
+        return rates
+
+    def _one(self, module: Any, job: Job, mode: str, name: str, others: dict[str, float]) -> dict[str, float]:
+        """A run is also stopped once another mode has beaten it. Its figure is then only a bound."""
+        tokens, label = sum(job.outputs), f"transformers {name}"
+        patience = min([self.seconds, *(max(_LEAST_SECONDS, tokens / rate) for rate in others.values())])
+        try:
+            rate = _rate(module, job, mode, patience)
+        except TimeoutError:
+            label, rate = f"{label}, at most", tokens / patience
+        except Exception as error:  # not every mode runs every model
+            logger.warning(f"{label} failed on {job}: {str(error)[:200]}")
+            return {}
+        logger.info(f"{job}: {label} {rate:,.1f} tokens/s")
+        return {label: rate}
 
 
 def _free(module: Any) -> None:

@@ -11,11 +11,12 @@ from optimum_tpu.api import loading
 from optimum_tpu.api.blueprint import choose_dtype
 from optimum_tpu.api.model import Model
 from optimum_tpu.api.tokenizer import Tokenizer
-from optimum_tpu.bench import http, peer, startup, stock_xla
+from optimum_tpu.bench import http, startup, stock_xla
 from optimum_tpu.bench import loading as loading_memory
 from optimum_tpu.bench.device import Rates, check_parity
 from optimum_tpu.bench.engine import Profiler, Workloads
 from optimum_tpu.bench.jobs import jobs_for
+from optimum_tpu.bench.peer import Peer
 from optimum_tpu.bench.results import Result
 from optimum_tpu.bench.shapes import SHAPES, shape_config
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
@@ -53,7 +54,7 @@ class Subject:
         )
 
 
-def run(subject: Subject, workloads: Collection[str], peers: Collection[str], profile: bool) -> Iterator[Result]:
+def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool) -> Iterator[Result]:
     options = subject.options
     if subject.name in SHAPES and (needy := {"startup", "http", "batch"}.intersection(workloads)):
         raise InvalidInputError(f"`{needy.pop()}` needs a checkpoint and its tokenizer: pass --model-id, not --shape")
@@ -63,7 +64,7 @@ def run(subject: Subject, workloads: Collection[str], peers: Collection[str], pr
     dtype = choose_dtype(subject.config(), options, runtime.platform)
     profiler = _profiler(runtime) if profile else None
     shared = {name: job for name, job in jobs_for(runtime.platform).items() if name in workloads}
-    compared = peer.measure(subject.theirs, runtime.platform, dtype, shared, peers)
+    compared = peer.measure(subject.theirs, runtime.platform, dtype, shared)
     check_parity(runtime)
     if chosen := [name for name in workloads if name in _OF_THE_ENGINE]:
         yield from _engine(subject, runtime, dtype, chosen, compared, profiler)

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=["one", "many"], help="(default: one many)")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="transformers' modes (default: all)")
+    add("--peer-seconds", type=positive, default=300, metavar="N", help="stop a slower run of theirs (default: 300)")
     add("--shape", choices=SHAPES, help="random weights at this model's size, in place of --model-id")
     add("--profile", action="store_true", help="add the shares of idle time and of the costliest kernels")
     add("--output", type=Path, metavar="FOLDER", help="write bench.json and bench.png there")
@@ -46,8 +47,10 @@ def run(args: argparse.Namespace) -> int:
         measured = http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
     else:
         from optimum_tpu.bench import suite
+        from optimum_tpu.bench.peer import Peer
 
-        measured = suite.run(suite.Subject(subject, load_options(args)), args.workloads, args.peers, args.profile)
+        peer = Peer(args.peers, args.peer_seconds)
+        measured = suite.run(suite.Subject(subject, load_options(args)), args.workloads, peer, args.profile)
     results = []
     for result in measured:
         print(report.line(result), flush=True)

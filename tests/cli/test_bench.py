@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from optimum_tpu import DeviceError
 from optimum_tpu.api.model import Model
 from optimum_tpu.bench.ceilings import Ceilings
 from optimum_tpu.bench.device import Rates, check_parity
 from optimum_tpu.bench.jobs import Job
+from optimum_tpu.bench.peer import Peer
 from optimum_tpu.cli import main
 from optimum_tpu.runtimes import open_runtime
 
@@ -33,6 +35,12 @@ def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
     weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
     assert reading.generation(job) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
     assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
+
+
+def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
+    rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, {"job": Job.even(2, 3, 5)})
+    labels = [f"transformers torch.{dtype}, at most" for dtype in ("float32", "bfloat16")]
+    assert rates == {"job": dict.fromkeys(labels, 10 / 1e-9)}
 
 
 def test_nothing_is_timed_if_the_tokens_are_wrong(monkeypatch):
