@@ -56,17 +56,17 @@ class Workloads:
         sequences, context = (16, 256) if self._small else (64, 1024)
         job, name = Job.even(sequences, context - 56, 128), f"{sequences} sequences at {context} tokens"
 
-        def rate(**settings: Any) -> float:
+        def measure(name: str, **settings: Any) -> Result:
             clocks = [_Clock() for _ in range(3)]
             for clock in clocks:
-                self._run(job, job.draw(self._vocab_size), streamer=clock, **settings)
-            return max(64 * sequences / (clock.times[72] - clock.times[8]) for clock in clocks)
+                self._run(job, ids := job.draw(self._vocab_size), streamer=clock, **settings)
+            rate = max(64 * sequences / (clock.times[72] - clock.times[8]) for clock in clocks)
+            cached = partial(self._run, job, ids, **settings)  # so that the profile has little prefill
+            return Result(name, rate, "tokens/s", details=self._profiler(cached))
 
-        greedy = Result(f"decode, {name}", rate(), "tokens/s", ceiling=self._ceilings.decode(sequences, context))
-        sampled = Result("the same with top-p and a penalty", rate(**_SAMPLING), "tokens/s", {"greedy": greedy.value})
-        ids = job.draw(self._vocab_size)
-        self._run(replace(job, outputs=(1,) * sequences), ids)  # so that the profile finds its prompts cached
-        return [replace(greedy, details=self._profiler(partial(self._run, job, ids))), sampled]
+        greedy, sampled = measure(f"decode, {name}"), measure("the same with top-p and a penalty", **_SAMPLING)
+        ceiling = self._ceilings.decode(sequences, context)
+        return [replace(greedy, ceiling=ceiling), replace(sampled, peers={"greedy": greedy.value})]
 
     def prefill(self) -> list[Result]:
         length = 512 if self._small else 4096
