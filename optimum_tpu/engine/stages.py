@@ -2,7 +2,7 @@
 
 Stages pass arrays to each other by name, and the arrays stay on the devices:
 
-    layers      batch, tokens, caches  ->  hidden, caches      one for each token bucket
+    layers      batch, tokens, caches  ->  caches, hidden      one for each token bucket
     head        hidden, rows           ->  tokens, logits      this and the rest: one for each row bucket
     adjust, constrain, spread, top_k, top_p, typical           scores -> scores
     draw        scores                 ->  tokens

@@ -65,7 +65,7 @@ def test_a_step_uses_the_tpu_kernel_and_never_copies_the_cache(mesh, model_type,
     cache = str(list(graph.donated[0].shape)).replace(" ", "")
     assert sum("tpu_custom_call" in line and cache in line for line in text.splitlines()) == 2
     assert ("ragged-dot" in text) == (model_type == "mixtral")
-    assert re.findall(r"\{(\d+)\}: \(\d+, \{\}, may-alias\)", text) == ["0", "1"]
+    assert re.findall(r"\{(\d+)\}: \(\d+, \{\}, may-alias\)", text) == ["0", "1", "2"]  # caches, hidden states
     copies = re.findall(r" = \w+\[([\d,]+)\]\S* (?:copy|transpose|all-gather)\(", text)
     assert max(prod(map(int, shape.split(","))) for shape in copies) < prod(graph.donated[0].shape)
     assert "all-gather" not in text
