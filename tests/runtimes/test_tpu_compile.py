@@ -118,7 +118,7 @@ def test_the_audit_sees_a_cache_that_is_copied():
     """With the caches returned in the wrong order, the compiler still reports them as aliased."""
     blueprint = blueprint_for(shape_config("llama-8b", num_hidden_layers=2), "v5e-8", cache_tokens=2**20)
     stage = blueprint.stages.build("layers", 16)
-    hidden, *caches = stage.graph.outputs
-    blueprint.stages.build = lambda *_: replace(stage, graph=replace(stage.graph, outputs=(hidden, *caches[::-1])))
+    *caches, hidden = stage.graph.outputs
+    blueprint.stages.build = lambda *_: replace(stage, graph=replace(stage.graph, outputs=(*caches[::-1], hidden)))
     step = Compiled(blueprint, "layers", 16)
     assert step.updates_caches_in_place() and step.copies()
