@@ -45,11 +45,24 @@ class Stage:
 
 
 @cache
-def packing(limits: Limits, tokens: int) -> list[tuple[int, int, tuple[int, ...]]]:
-    """A step's token ids and `Batch` travel as one array. Gives where each of them starts and stops, and its shape."""
+def _fields(limits: Limits, tokens: int) -> list[tuple[int, int, tuple[int, ...]]]:
     shapes = [(tokens,), *Batch.shapes(tokens, min(tokens, limits.max_batch_size), limits.pages_per_sequence)]
     edges = [0, *accumulate(map(prod, shapes))]
     return list(zip(edges, edges[1:], shapes))
+
+
+def packed_size(limits: Limits, tokens: int) -> int:
+    return _fields(limits, tokens)[-1][1]
+
+
+def _view(packed: np.ndarray, start: int, stop: int, shape: tuple[int, ...]) -> np.ndarray:
+    return packed[start:stop].reshape(shape)
+
+
+def unpack(packed: Any, limits: Limits, tokens: int, cut: Callable[..., Any] = _view) -> tuple[Any, Batch]:
+    """A step's token ids and `Batch` travel as one array. `cut(packed, start, stop, shape)` takes out a field."""
+    ids, *fields = [cut(packed, *field) for field in _fields(limits, tokens)]
+    return ids, Batch(*fields)
 
 
 def _traced(function: Callable[..., Any], *inputs: Node, **settings: int) -> tuple[Node, ...]:
@@ -79,10 +92,10 @@ class Stages:
         return Stage.of({x.attrs["name"]: b.like(x, "full", value=0, per_device=x.per_device) for x in state})
 
     def layers(self, tokens: int) -> Stage:
-        fields = packing(self.limits, tokens)
-        packed = _int("batch", (fields[-1][1],))
-        ids, *rest = (b.reshape(b.narrow(packed, 0, start, stop), shape) for start, stop, shape in fields)
-        batch = Batch(*rest)
+        def cut(packed: Node, start: int, stop: int, shape: tuple[int, ...]) -> Node:
+            return b.reshape(b.narrow(packed, 0, start, stop), shape)
+
+        ids, batch = unpack(_int("batch", (packed_size(self.limits, tokens),)), self.limits, tokens, cut)
         # A negative id names a row of the last draw, which the host has not read yet.
         drawn = b.take(self._tokens, 0, b.pointwise("maximum", b.pointwise("bitwise_not", ids), 0))
         ids = b.where(b.pointwise("lt", ids, 0), b.pointwise("maximum", drawn, 0), ids, torch.int32)

@@ -10,8 +10,7 @@ from optimum_tpu.engine.programs import Programs
 from optimum_tpu.engine.request import Token
 from optimum_tpu.engine.sampler import Sampler
 from optimum_tpu.engine.sequence import Chunk, Sequence
-from optimum_tpu.engine.stages import packing
-from optimum_tpu.graph.paging import Batch
+from optimum_tpu.engine.stages import packed_size, unpack
 from optimum_tpu.graph.sampling import NO_TOKEN
 from optimum_tpu.runtimes.protocol import Array
 
@@ -32,10 +31,8 @@ def _bucket(size: int, buckets: tuple[int, ...]) -> int:
 
 
 def pack(chunks: list[Chunk], limits: Limits, size: int) -> np.ndarray:
-    fields = packing(limits, size)
-    packed = np.zeros(fields[-1][1], np.int32)
-    ids, *rest = [packed[start:stop].reshape(shape) for start, stop, shape in fields]
-    batch = Batch(*rest)
+    packed = np.zeros(packed_size(limits, size), np.int32)
+    ids, batch = unpack(packed, limits, size)
     tokens: list[int] = []
     for row, chunk in zip(batch.table, chunks):
         sequence = chunk.sequence

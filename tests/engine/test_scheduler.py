@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
-from optimum_tpu.engine.stages import packing
+from optimum_tpu.engine.stages import unpack
 from optimum_tpu.engine.stepper import Stepper
-from optimum_tpu.graph.paging import Batch
 
 VOCABULARY, EOS = 7, 6
 
@@ -36,8 +35,7 @@ class ToyPrograms:
 
     def run(self, name, size=0, batch=None, rows=None):
         if name == "layers":
-            ids, *fields = (batch[start:stop].reshape(shape) for start, stop, shape in packing(self.limits, size))
-            step = Batch(*fields)
+            ids, step = unpack(batch, self.limits, size)
             real = range(step.starts[-1])
             for i in real:
                 token = ids[i] if ids[i] >= 0 else self.arrays["tokens"][~ids[i]]
