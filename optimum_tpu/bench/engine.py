@@ -48,8 +48,8 @@ class Workloads:
     def throughput(self, job: Job) -> Result:
         if not job.is_even:
             self._model._loaded.engine.stepper.warm_up()
-        rate = job.rate(partial(self._run, job), self._vocab_size)
-        return Result(str(job), rate, "tokens/s", ceiling=self._ceilings.generation(job), details=self._profile(job))
+        ceiling = self._ceilings.generation(job)
+        return Result(str(job), self._rate(job), "tokens/s", ceiling=ceiling, details=self._profile(job))
 
     def decode(self) -> list[Result]:
         """Timed between the 8th and the 72nd token of the last sequence, while every sequence is decoding."""
@@ -70,9 +70,9 @@ class Workloads:
 
     def prefill(self) -> list[Result]:
         length = 512 if self._small else 4096
-        result = self.throughput(job := Job.even(1, length, 1))
-        ceiling = length * self._ceilings.generation(job)
-        return [replace(result, name=f"prefill of {length} tokens", value=length * result.value, ceiling=ceiling)]
+        job = Job.even(1, length, 1)
+        rate, ceiling = length * self._rate(job), length * self._ceilings.generation(job)
+        return [Result(f"prefill of {length} tokens", rate, "tokens/s", ceiling=ceiling, details=self._profile(job))]
 
     def prefix(self) -> list[Result]:
         job, times = Job.even(1, 2016, 1), []
@@ -92,9 +92,7 @@ class Workloads:
             ("queue", Job.even(32 if self._small else 256, 8, 4), Job.even(320 if self._small else 2560, 8, 4)),
         ):
             few, many = (
-                replace(job, repeats=1).rate(partial(self._run, job), self._vocab_size)
-                * (1 + job.prompts[0] / job.outputs[0])
-                for job in (usual, tenfold)
+                self._rate(replace(job, repeats=1)) * (1 + job.prompts[0] / job.outputs[0]) for job in (usual, tenfold)
             )
             results.append(Result(f"ten times the {name}: {tenfold}", many, "tokens/s", {str(usual): few}))
         baseline = {"200 tokens, 100 waiting": self._host_rate(200, 100)}
@@ -125,6 +123,9 @@ class Workloads:
             return generate(torch.stack(prompts), job.outputs[0])
         with ThreadPoolExecutor(len(prompts)) as pool:
             list(pool.map(generate, (ids[None] for ids in prompts), job.outputs))
+
+    def _rate(self, job: Job) -> float:
+        return job.rate(partial(self._run, job), self._vocab_size)
 
     def _profile(self, job: Job) -> dict[str, float]:
         return self._profiler(partial(self._run, job, job.draw(self._vocab_size)))
