@@ -86,7 +86,7 @@ def _draw(parameter: Node, runtime: Runtime, read: Read, random: RandomMatrices)
         if not _is_matrix(leaf):
             return _compute(leaf, runtime, read)
         seed = torch.tensor([zlib.crc32(leaf.attrs["name"].encode(), random.seed)]).int()
-        return runtime.place(blank, lambda _: seed)
+        return runtime.place(blank, lambda _: seed)  # after an `upload`, weights would fill the gaps kept for uploads
 
     return random.programs[structure](*map(argument, leaves, inputs))[0]
 

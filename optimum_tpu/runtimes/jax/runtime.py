@@ -19,6 +19,10 @@ from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.protocol import Platform, Program
 
 
+def _put(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+
 class JaxRuntime:
     name = "jax"
 
@@ -27,8 +31,8 @@ class JaxRuntime:
         self.device_kind: str = devices[0].device_kind
         self.devices = len(devices)
         self.mesh = Mesh(mesh_utils.create_device_mesh((len(devices),), devices), (AXIS,))
-        split = PartitionSpec(AXIS) if self.devices > 1 else PartitionSpec()
-        self._shardings = {False: NamedSharding(self.mesh, PartitionSpec()), True: NamedSharding(self.mesh, split)}
+        self._whole = NamedSharding(self.mesh, PartitionSpec())
+        self._split = NamedSharding(self.mesh, PartitionSpec(AXIS)) if self.devices > 1 else self._whole
         self._fences: list[jax.Array] = []
 
     def free_bytes(self) -> int:
@@ -57,8 +61,8 @@ class JaxRuntime:
         if self.platform == "gpu" and not self._fences:
             # Small arrays come and go in the gaps between these. Elsewhere they would shift a step's temporaries,
             # and XLA would then rewrite every kernel's arguments in its CUDA graph at each launch.
-            self._fences = [self._put(np.zeros(2**14, np.uint8), False) for _ in range(12)][::2]
-        return self._put(value, node.per_device)
+            self._fences = [_put(np.zeros(2**14, np.uint8), self._whole) for _ in range(12)][::2]
+        return _put(value, self._split if node.per_device else self._whole)
 
     def compile(self, graph: Graph) -> Program:
         # Or a profile would show a GPU without its CUDA graphs, and waiting for the host.
@@ -81,10 +85,7 @@ class JaxRuntime:
     def read(self, array: jax.Array) -> np.ndarray:
         return np.asarray(array)
 
-    def _put(self, value: np.ndarray, split: bool) -> jax.Array:
-        return jax.make_array_from_callback(value.shape, self._shardings[split], value.__getitem__)
-
     def _struct(self, node: Node) -> jax.ShapeDtypeStruct:
-        split = node.per_device and self.devices > 1
-        shape = node.resized(0, node.shape[0] * self.devices) if split else node.shape
-        return jax.ShapeDtypeStruct(shape, jax_dtype(node.dtype), sharding=self._shardings[split])
+        sharding = self._split if node.per_device else self._whole
+        shape = node.shape if sharding is self._whole else node.resized(0, node.shape[0] * self.devices)
+        return jax.ShapeDtypeStruct(shape, jax_dtype(node.dtype), sharding=sharding)
