@@ -64,7 +64,7 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_product_sums_in_float32_in_every_platforms_form(platform, rows, dtype):
     platform_or_skip(platform)

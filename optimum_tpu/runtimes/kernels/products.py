@@ -8,6 +8,7 @@ from jax import Array, lax
 from optimum_tpu.runtimes.protocol import Platform
 
 _CONTRACT = (((1,), (1,)), ((), ()))
+_FEW_ROWS = 32
 _BLOCK = 2**21  # weights that a CPU widens at a time, so that they are still in its cache when they are multiplied
 
 
@@ -25,12 +26,19 @@ def linear(platform: Platform, x: Array, weight: Array, dtype: np.dtype) -> Arra
         out = lax.dot_general(rows, weight.astype(x.dtype), _CONTRACT, precision(x), dtype)
     elif weight.dtype != x.dtype:
         out = _widening(rows.astype(jnp.float32), weight).astype(dtype)
-    elif x.dtype == jnp.float32:  # XLA's CPU kernel for it is fastest with the weight first
-        out = lax.dot_general(weight, rows, _CONTRACT).T
-    else:  # and the 16-bit one needs two rows or more, and a float32 result
+    elif x.dtype == jnp.float32:
+        out = _float32(rows, weight).T
+    else:  # XLA's 16-bit CPU kernel needs two rows or more, and a float32 result
         padded = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
         out = lax.dot_general(padded, weight, _CONTRACT, None, jnp.float32)[: len(rows)].astype(dtype)
     return out.reshape(*x.shape[:-1], -1)
+
+
+def _float32(rows: Array, weight: Array) -> Array:
+    """Gives `[out, rows]`. With few rows, XLA's CPU kernel takes a third less time if the weight is first."""
+    out = lax.dot_general(weight, rows, _CONTRACT)
+    # Without the barrier, XLA folds the transposition that follows into the product, by swapping its operands.
+    return lax.optimization_barrier(out) if len(rows) <= _FEW_ROWS else out
 
 
 @jax.jit
@@ -41,7 +49,7 @@ def _widening(rows: Array, weight: Array) -> Array:
     size = -(-len(weight) // blocks)
 
     def product(block: Array) -> Array:
-        return lax.dot_general(block.astype(jnp.float32) + zero, rows, _CONTRACT)
+        return _float32(rows, block.astype(jnp.float32) + zero)
 
     def step(i: Array, out: Array) -> Array:
         """Both clamp their start, so the last block overlaps the one before."""
