@@ -18,10 +18,11 @@ from optimum_tpu.runtimes import open_runtime
 @pytest.mark.long
 def test_results_come_with_their_peers_and_ceilings_as_json_and_a_plot(chat_checkpoint, tmp_path):
     arguments = ["--model-id", str(chat_checkpoint), "--num-shard", "1", "--output", str(tmp_path)]
-    assert main(["bench", "--workloads", "one", "prefill", "int8", *arguments]) == 0
+    assert main(["bench", "--workloads", "one", "prefill", "int8", "--profile", *arguments]) == 0
     bandwidth, rate, one, prefill, int8 = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert (bandwidth["unit"], rate["unit"]) == ("GB/s", "GFLOP/s")
     assert len(one["peers"]) == 2 and one["ceiling"] < int8["ceiling"] and prefill["ceiling"]
+    assert all("idle" in result["details"] for result in (one, prefill, int8))
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -35,6 +36,18 @@ def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
     weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
     assert reading.generation(job) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
     assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
+
+
+def test_a_profile_shares_out_the_time_among_the_kernels_that_ran(model, runtime):
+    if runtime != "jax":
+        pytest.skip("JAX's profiler")
+    from optimum_tpu.runtimes.jax.profile import profile
+
+    shares = profile(lambda: model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=3), top=1000)
+    assert {"idle", "while"} < set(shares) and min(shares.values()) >= 0
+    assert sum(shares.values()) == pytest.approx(1)  # a loop's body is not counted again
+    with pytest.raises(DeviceError, match="saw no kernel"):
+        profile(lambda: None)
 
 
 def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):

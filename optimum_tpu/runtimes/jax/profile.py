@@ -1,29 +1,38 @@
-"""Where a GPU's or a TPU's time goes, from JAX's profiler."""
+"""Where a device's time goes, from JAX's profiler."""
 
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
+
+from optimum_tpu.errors import DeviceError
 
 
 def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
     """Shares of the time from the first kernel to the last on one device: idle, and in the costliest kernels."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = options.host_tracer_level = 0
+    on_cpu, options = jax.default_backend() == "cpu", jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = 0, int(on_cpu)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             work()
         data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    plane = next((plane for plane in data.planes if plane.name.startswith("/device:")), None)
-    lines = [line for line in plane.lines if line.name.startswith(("Stream", "XLA Ops"))] if plane else []
-    events = sorted((event.start_ns, event.end_ns, event.name) for line in lines for event in line.events)
+    events = sorted((event.start_ns, event.end_ns, event.name) for event in _kernels(data.planes, on_cpu))
     if not events:
-        return {}
+        raise DeviceError("JAX's profiler saw no kernel on this device: run without --profile")
     spent, idle, reached = Counter[str](), 0.0, events[0][0]
-    for start, end, name in events:
-        spent[re.sub(r"[._]+\d+$", "", name)[:60]] += end - start
+    for start, end, name in events:  # where kernels overlap, as a loop and its body do, the first has the time
+        spent[re.sub(r"[._]+\d+$", "", name)[:60]] += max(0, end - max(start, reached))
         idle, reached = idle + max(0, start - reached), max(reached, end)
     return {name: time / (reached - events[0][0]) for name, time in [("idle", idle), *spent.most_common(top)]}
+
+
+def _kernels(planes: Any, on_cpu: bool) -> list[Any]:
+    plane = next((plane for plane in planes if plane.name.startswith("/host:CPU" if on_cpu else "/device:")), None)
+    lines = plane.lines if plane else []
+    if on_cpu:
+        return [event for line in lines for event in line.events if "hlo_op" in dict(event.stats)]
+    return [event for line in lines if line.name.startswith(("Stream", "XLA Ops")) for event in line.events]
