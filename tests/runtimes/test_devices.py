@@ -94,6 +94,13 @@ def test_a_gpu_s_memory_is_reserved_in_one_piece_and_the_user_s_share_holds(monk
     assert options.get("preallocate", True) and options["memory_fraction"] == (0.92 if name == "UNRELATED" else 0.5)
 
 
+def test_a_gpu_is_refused_by_a_jax_that_cannot_build_its_kernels(monkeypatch):
+    monkeypatch.setattr(devices, "_devices", lambda: [SimpleNamespace(platform="gpu", process_index=0)])
+    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    with pytest.raises(DeviceError, match="install the `cuda` extra"):
+        open_runtime("jax", 1)
+
+
 def doctor(capsys):
     status = main(["doctor", "--runtime", "jax"])
     return status, [line.split(None, 2) for line in capsys.readouterr().out.splitlines()]

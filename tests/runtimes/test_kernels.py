@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import torch
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
 from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes.kernels import check, gpu_attention, gpu_experts, products, tpu_attention
+from optimum_tpu.runtimes.kernels import check, products, tpu_attention
 from optimum_tpu.runtimes.kernels.tiles import tiles
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.float32, scale=0.125)
@@ -33,6 +34,11 @@ def platform_or_skip(platform):
     return jax.default_backend() == platform
 
 
+def gpu_kernel(name):
+    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX is too new for a GPU")
+    return import_module(f"optimum_tpu.runtimes.kernels.gpu_{name}")
+
+
 def reference_tpu_kernel(q, *arguments, num_kv_pages_per_block, num_queries_per_block, vmem_limit_bytes, **settings):
     out = ref_ragged_paged_attention(q, *arguments, **settings)
     return jnp.pad(out, ((0, len(q) - len(out)), (0, 0), (0, 0)))
@@ -43,7 +49,7 @@ def reference_tpu_kernel(q, *arguments, num_kv_pages_per_block, num_queries_per_
 def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, monkeypatch):
     layer, attend, page_size = LAYERS[name], None, 128 if platform_or_skip(platform) and platform != "cpu" else 16
     if jax.default_backend() == "cpu" and platform == "gpu":
-        attend = partial(gpu_attention.attend, interpret=True)
+        attend = partial(gpu_kernel("attention").attend, interpret=True)
     if jax.default_backend() == "cpu" and platform == "tpu" and tpu_attention.serves(layer):
         monkeypatch.setattr(tpu_attention, "ragged_paged_attention", reference_tpu_kernel)
         attend, spans = tpu_attention.attend.__wrapped__, spans[::3]  # it runs op by op, so each sequence is slow
@@ -55,7 +61,9 @@ def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, m
 @pytest.mark.parametrize("tokens", [4, 80])
 def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeypatch):
     if not platform_or_skip(platform):
-        monkeypatch.setattr(gpu_experts, "grouped_product", partial(gpu_experts.grouped_product, interpret=True))
+        if platform == "gpu":
+            kernel = gpu_kernel("experts")
+            monkeypatch.setattr(kernel, "grouped_product", partial(kernel.grouped_product, interpret=True))
         if platform == "tpu":  # on a CPU it is dense, and would read the expert that holds NaN
             dense = jax.lax.ragged_dot
             monkeypatch.setattr(jax.lax, "ragged_dot", lambda rows, w, *rest: dense(rows, jnp.nan_to_num(w), *rest))

@@ -21,6 +21,8 @@ def open_jax(count: int | None) -> JaxRuntime:
     if jax.__version_info__ < MINIMUM_JAX:
         raise DeviceError(f"the JAX runtime needs jax 0.10 or later, and {jax.__version__} is installed: {_INSTALL}")
     hosts, devices = join_hosts(), _devices()
+    if devices[0].platform == "gpu" and not find_spec("jax.experimental.pallas.triton"):
+        raise DeviceError(f"a GPU needs jax below 0.12.2, and {jax.__version__} is installed: install the `cuda` extra")
     if count and count > len(devices):
         raise DeviceError(
             f"tensor_parallel is {count}, but there are only {len(devices)} {devices[0].platform} devices"
