@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import jax
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from optimum_tpu.errors import DeviceError, InvalidInputError
@@ -32,6 +33,8 @@ class AbsentSlice(JaxRuntime):
         os.environ.update(_COMPILE_ONLY)
         if (jax.config.values["jax_platforms"] or "tpu").startswith("tpu"):  # JAX asks for a TPU wherever it sees one
             jax.config.update("jax_platforms", "cpu")
+        # Anywhere else, JAX takes libtpu to be newer than any release, and may write kernels that it cannot read.
+        cloud_tpu_init.running_in_cloud_tpu_vm = True
         generation = tpu.generation
         name = f"{generation.name}:{generation.topologies[max(4, tpu.chips)]}"
         joined = {"chip_config_name": "megacore"} if generation.name == "v4" else {}  # else each core is a device
