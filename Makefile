@@ -43,7 +43,7 @@ test-oldest:
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 test-newest:
-	PYTHON_VERSION=3.12 scripts/make-environment .venv-newest 2.13.0 --upgrade -e '.[test]'
+	PYTHON_VERSION=3.12 scripts/make-environment .venv-newest 2.13.0 --upgrade -e '.[test,tpu]'
 	$(call TGI_CLIENT,.venv-newest)
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 

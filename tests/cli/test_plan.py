@@ -1,7 +1,9 @@
 """`optimum-tpu plan`, on folders that hold a config and no weights."""
 
 import json
+import re
 import shlex
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -74,8 +76,11 @@ def test_an_unknown_slice_is_refused_with_known_ones(name, advice):
 def test_the_usable_memory_is_what_the_compiler_allows(generation):
     inputs = [b.placeholder(str(i), (1024, 1024, 1024), torch.float32) for i in range(30)]
     graph = closed(*(b.narrow(x, 0, 0, 1) for x in inputs))
-    with pytest.raises(DeviceError, match=rf"compiler refuses.*{generation.usable_gib}G"):
+    with pytest.raises(DeviceError, match="compiler refuses") as refusal:
         AbsentSlice(Slice(generation, 4), 1).temporary_bytes(graph)
+    # The figures were read from this release. Later ones report up to 0.01 less.
+    less = 0 if version("libtpu") == "0.0.42" else 0.01
+    assert re.search(f"({generation.usable_gib}|{generation.usable_gib - less:.2f})G", str(refusal.value))
 
 
 def test_a_model_that_does_not_fit_is_not_compiled_and_the_ways_out_do_fit(plan, wide, monkeypatch):
