@@ -33,8 +33,9 @@ class AbsentSlice(JaxRuntime):
         os.environ.update(_COMPILE_ONLY)
         if (jax.config.values["jax_platforms"] or "tpu").startswith("tpu"):  # JAX asks for a TPU wherever it sees one
             jax.config.update("jax_platforms", "cpu")
-        # Anywhere else, JAX takes libtpu to be newer than any release, and may write kernels that it cannot read.
-        cloud_tpu_init.running_in_cloud_tpu_vm = True
+        # Off a TPU VM this check always passes, so JAX would write kernels that the installed libtpu cannot read.
+        if hasattr(cloud_tpu_init, "is_libtpu_at_least"):
+            cloud_tpu_init.running_in_cloud_tpu_vm = True
         generation = tpu.generation
         name = f"{generation.name}:{generation.topologies[max(4, tpu.chips)]}"
         joined = {"chip_config_name": "megacore"} if generation.name == "v4" else {}  # else each core is a device
