@@ -12,7 +12,7 @@ import torch
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
 from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes.kernels import check, products, tpu_attention
+from optimum_tpu.runtimes.kernels import cache, check, products, tpu_attention
 from optimum_tpu.runtimes.kernels.tiles import tiles
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.float32, scale=0.125)
@@ -55,6 +55,24 @@ def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, m
         attend, spans = tpu_attention.attend.__wrapped__, spans[::3]  # it runs op by op, so each sequence is slow
     error = check.attention_error(layer, platform, spans, tokens, page_size, attend)
     assert error < (1e-5 if layer.dtype == torch.float32 else 3e-2)
+
+
+@pytest.mark.parametrize("write", [cache.write_by_token, cache.write_by_page])
+@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5)])
+def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequences):
+    random, page_size = np.random.default_rng(0), 8
+    for _ in range(20):
+        count = random.integers(1, sequences + 1)
+        sizes = np.where(random.random(count) < 0.5, 1, random.integers(1, tokens // count + 1, count))
+        spans = [(start, start + size) for start, size in zip(random.integers(0, 24, count), sizes)]
+        table = random.permutation(sequences * 11).reshape(sequences, -1)
+        before, rows = (random.random((*shape, 2), np.float32) for shape in ((table.size, page_size), (tokens,)))
+        places = [(pages[at // page_size], at % page_size) for pages, span in zip(table, spans) for at in range(*span)]
+        expected = before.copy()
+        for place, row in zip(places, rows):
+            expected[place] = row
+        batch = check.example_batch(spans, tokens, table, page_size)
+        np.testing.assert_array_equal(write(before, rows, batch), expected)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])

@@ -9,12 +9,17 @@ from optimum_tpu.graph.paging import Batch
 _FEW_TOKENS = 16
 
 
+def _scatter(cache: Array, rows: Array, pages: Array, places: Array) -> Array:
+    """Drops the rows whose page is past the last one."""
+    return cache.at[pages, places].set(rows, mode="drop", unique_indices=True)
+
+
 @jax.jit
 def write_by_token(cache: Array, rows: Array, batch: Batch) -> Array:
     places = batch.positions % cache.shape[1]
-    if len(rows) == 1:  # it cannot be padding, so the old row need not be read
+    if len(rows) == 1:  # a step's only token cannot be padding, so the old row need not be read
         return lax.dynamic_update_slice(cache, rows[None], (batch.pages[0], places[0], *[0] * (rows.ndim - 1)))
-    return cache.at[batch.pages, places].set(rows, mode="drop", unique_indices=True)
+    return _scatter(cache, rows, batch.pages, places)
 
 
 @jax.jit
@@ -24,7 +29,7 @@ def write_by_page(cache: Array, rows: Array, batch: Batch) -> Array:
         return write_by_token(cache, rows, batch)
     size, sequences = cache.shape[1], len(batch.lengths)
     pages = jnp.where(jnp.arange(sequences) < batch.decodes, batch.pages[:sequences], len(cache))
-    cache = write_by_token(cache, rows[:sequences], batch._replace(pages=pages, positions=batch.positions[:sequences]))
+    cache = _scatter(cache, rows[:sequences], pages, batch.positions[:sequences] % size)
     padded = jnp.pad(rows, [(size, size)] + [(0, 0)] * (rows.ndim - 1))
     places = jnp.arange(size).reshape(size, *[1] * (rows.ndim - 1))
 
