@@ -13,6 +13,8 @@ from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
+from optimum_tpu.runtimes import kernels
+from optimum_tpu.runtimes.kernels import cache
 from tests.engine.running import engine_of, solo_tokens, tokens_of, updates_of
 from tests.models import padded, prompts, reference
 
@@ -47,6 +49,25 @@ def test_the_limit_itself_is_served_and_one_more_is_refused_at_once(cramped, lla
     with pytest.raises(InvalidInputError, match="limit of 64"):
         engine_of(cramped).submit([Request(prompt, 1), Request(prompt, 4)], print)
     assert tokens_of(cramped, [Request(prompt, 3)]) == [greedy_reference(llama, prompt, 3)]
+
+
+@pytest.mark.parametrize("max_batch_size", [1, 3])
+def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama, monkeypatch, max_batch_size):
+    """The second prompt starts on the cache's last page, which is where XLA would clamp a stray write to."""
+    traced = []
+
+    def by_page(platform, layer, pages, k, v, batch):
+        traced.append(len(k))
+        return cache.write_by_page(pages, kernels.attention_path(layer, platform).rows(k, v, layer), batch)
+
+    monkeypatch.setattr(kernels, "write_cache", by_page)
+    limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}
+    model, rows = accelerate(llama, **limits), prompts(90, 85, 3, 41, 1, 18, 33)
+    for row, updates in zip(rows, updates_of(model, [Request(row, 6, logprobs=1) for row in rows])):
+        tokens = [update.token.id for update in updates]
+        expected = llama(torch.tensor([row + tokens])).logits[0, len(row) - 1 : -1].log_softmax(1)[range(6), tokens]
+        assert [update.token.logprob for update in updates] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert max(traced) == 32
 
 
 @pytest.mark.parametrize("token", [-1, 203])
