@@ -24,6 +24,7 @@ class Limits:
     pages: int
     devices: int = 1
     min_step_tokens: int = 1
+    search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
 
     @property
     def cache_tokens(self) -> int:

@@ -17,11 +17,12 @@ class _Defaults:
     max_batch_size: int
     page_size: int
     cache_tokens: int | None = None
+    search_bits: int = 1  # a GPU tries several thresholds in one read of the scores, where a CPU makes a copy for each
 
 
 _DEFAULTS = {
     "cpu": _Defaults(1, 512, 32, 16, cache_tokens=16384),
-    "gpu": _Defaults(1, 2048, 256, 64),
+    "gpu": _Defaults(1, 2048, 256, 64, search_bits=2),
     "tpu": _Defaults(16, 2048, 256, 128),
 }
 _LARGEST_PAGE = 256
@@ -89,5 +90,13 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
         pages = min(pages, max(batch, defaults.max_batch_size) * pages_per_sequence)
     step = options.max_step_tokens or min(max(defaults.max_step_tokens, batch), pages * page_size)
     return Limits(
-        parts.vocab_size, longest, min(batch, step), step, page_size, pages, runtime.devices, defaults.min_step_tokens
+        vocab_size=parts.vocab_size,
+        max_total_tokens=longest,
+        max_batch_size=min(batch, step),
+        max_step_tokens=step,
+        page_size=page_size,
+        pages=pages,
+        devices=runtime.devices,
+        min_step_tokens=defaults.min_step_tokens,
+        search_bits=defaults.search_bits,
     )

@@ -128,7 +128,7 @@ class Stages:
         return Stage.of({}, dict(zip((self._seen, self._bias), outputs)))
 
     def _sampler(self, name: str, rows: int) -> Stage:
-        devices, function = self.limits.devices, getattr(sampling, name)
+        devices, bits, function = self.limits.devices, self.limits.search_bits, getattr(sampling, name)
         by_vocabulary = _float("scores", (rows, self.width), per_device=True)
         by_row = _float("scores", (rows // devices, self.width * devices), per_device=True)
 
@@ -150,7 +150,7 @@ class Stages:
             case "spread":
                 (scores,) = _traced(function, by_vocabulary, column("temperature"), devices=devices)
             case "top_p":
-                (scores,) = _traced(function, by_row, column("p"), column("min_p"))
+                (scores,) = _traced(function, by_row, column("p"), column("min_p"), bits=bits)
             case _:
-                (scores,) = _traced(function, by_row, column("limit"))
+                (scores,) = _traced(function, by_row, column("limit"), bits=bits)
         return Stage.of({"scores": scores})

@@ -15,7 +15,7 @@ from optimum_tpu.graph.splits import VOCABULARY_BLOCK
 
 NO_TOKEN = -1  # drawn for a row whose scores are NaN, or all -inf
 _DEPTH = 104.0  # float32 has no probability left this far below the best score
-_HALVINGS = 30  # which leaves an interval of 1e-7, the precision of a logit
+_BITS = 30  # of a threshold, which leave an interval of 1e-7, the precision of a logit
 
 
 def hash32(x: Tensor) -> Tensor:
@@ -77,31 +77,34 @@ def spread(scores: Tensor, temperature: Tensor, *, devices: int) -> Tensor:
     return (scores - scores.amax(1, keepdim=True)) / temperature
 
 
-def _keep_until(keys: Tensor, weights: Tensor | None, target: Tensor) -> Tensor:
-    """Marks the largest keys, all at most 0, whose weights reach `target`: bisects for the threshold. Ties stay."""
+def _keep_until(keys: Tensor, weights: Tensor | None, target: Tensor, bits: int) -> Tensor:
+    """Marks the largest keys, all at most 0, whose weights reach `target`. Ties stay.
+
+    Each pass over the keys finds `bits` more bits of the threshold, so 1 is a bisection.
+    """
     threshold = torch.full_like(target, -_DEPTH)
-    for halving in range(1, _HALVINGS + 1):
-        higher = threshold + _DEPTH / 2**halving
-        above = (keys >= higher).float() if weights is None else torch.where(keys >= higher, weights, 0.0)
-        threshold = torch.where(above.sum(1, keepdim=True) >= target, higher, threshold)
+    for found in range(bits, _BITS + bits, bits):
+        for higher in [threshold + part * _DEPTH / 2**found for part in range(1, 2**bits)]:
+            above = (keys >= higher).float() if weights is None else torch.where(keys >= higher, weights, 0.0)
+            threshold = torch.where(above.sum(1, keepdim=True) >= target, higher, threshold)
     return keys >= threshold
 
 
-def top_k(scores: Tensor, k: Tensor) -> Tensor:
-    return torch.where((k == 0) | _keep_until(scores, None, k), scores, -math.inf)
+def top_k(scores: Tensor, k: Tensor, *, bits: int) -> Tensor:
+    return torch.where((k == 0) | _keep_until(scores, None, k, bits), scores, -math.inf)
 
 
-def top_p(scores: Tensor, p: Tensor, min_p: Tensor) -> Tensor:
+def top_p(scores: Tensor, p: Tensor, min_p: Tensor, *, bits: int) -> Tensor:
     weights = scores.exp()
-    keep = (p >= 1) | _keep_until(scores, weights, (p * weights.sum(1, keepdim=True)).clamp(min=1.0))
+    keep = (p >= 1) | _keep_until(scores, weights, (p * weights.sum(1, keepdim=True)).clamp(min=1.0), bits)
     return torch.where(keep & (weights >= min_p), scores, -math.inf)
 
 
-def typical(scores: Tensor, p: Tensor) -> Tensor:
+def typical(scores: Tensor, p: Tensor, *, bits: int) -> Tensor:
     logprobs = scores.log_softmax(1)
     probabilities = logprobs.exp()
     entropy = -torch.where(probabilities > 0, probabilities * logprobs, 0.0).sum(1, keepdim=True)
-    keep = _keep_until(-(logprobs + entropy).abs(), probabilities, p)
+    keep = _keep_until(-(logprobs + entropy).abs(), probabilities, p, bits)
     return torch.where((p >= 1) | keep, scores, -math.inf)
 
 

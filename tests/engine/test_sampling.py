@@ -1,6 +1,7 @@
 """The device's sampler keeps the tokens that transformers keeps, and draws them as often."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,13 @@ import transformers as hf
 
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.graph import build as b
+from optimum_tpu.graph import sampling as filters
+from optimum_tpu.graph.trace import trace
+from optimum_tpu.runtimes import open_runtime
 from tests.engine.running import solo_tokens, tokens_of, updates_of
 from tests.models import VOCABULARY, assert_drawn_from, prompts, reference
+from tests.runtimes.running import computed
 
 (PROMPT,) = prompts(6)
 
@@ -76,6 +82,25 @@ def test_a_masked_token_leaves_the_set_that_transformers_keeps(sampler, llama, s
         mask = {"eos_token_ids": {best}, "min_new_tokens": 1}
     requests = [Request(PROMPT, 1, Sampling(temperature=1.0, seed=i, **setting), **mask) for i in range(200)]
     assert_drawn_from([row[0] for row in tokens_of(sampler, requests)], warper(None, scores)[0].softmax(0))
+
+
+@pytest.mark.parametrize("bits", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "warper"),
+    [("top_k", hf.TopKLogitsWarper), ("top_p", hf.TopPLogitsWarper), ("typical", hf.TypicalLogitsWarper)],
+)
+def test_a_search_of_either_width_keeps_exactly_the_tokens_that_transformers_keeps(runtime, name, warper, bits):
+    random = np.random.default_rng(0)
+    scores = random.normal(size=(64, 2048)) * np.geomspace(0.05, 10, 64)[:, None]  # from nearly flat to steep
+    scores[random.random(scores.shape) < 0.1] = -np.inf
+    scores = (scores - scores.max(1, keepdims=True)).astype(np.float32)
+    limits = random.integers(1, 1500, (64, 1)) if name == "top_k" else random.uniform(0.01, 0.99, (64, 1))
+    arguments = [scores, limits.astype(np.float32), *[np.zeros((64, 1), np.float32)] * (name == "top_p")]
+    blanks = [b.placeholder("", x.shape, torch.float32) for x in arguments]
+    graph = trace(partial(getattr(filters, name), bits=bits), blanks)
+    (kept,) = computed(open_runtime(runtime, 1), graph, *arguments)
+    for row, limit, ours in zip(torch.tensor(scores).double(), limits, kept):
+        assert np.array_equal(ours, warper(limit.item())(None, row[None])[0])
 
 
 def test_a_constraint_sees_every_token_and_spares_its_neighbours(sampler):
