@@ -12,6 +12,9 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  REQUIRE_LIBTPU: 1  # or the TPU compiler's tests could be skipped
+
 jobs:
   make:
     name: make ${{ matrix.targets }}

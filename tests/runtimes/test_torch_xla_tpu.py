@@ -35,6 +35,7 @@ def stages_of(model_type, devices, int8=False):
 
 def compiled_for_a_tpu(graph, mesh):
     """With the options that torch_xla passes. Its dump lacks the donors, so they are marked again."""
+    pytest.importorskip("libtpu")
     from jax.extend.mlir import ir
     from jax.interpreters.mlir import make_ir_context
     from jaxlib import _jax, xla_client
