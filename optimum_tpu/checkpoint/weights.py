@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.quantizers import AutoHfQuantizer
 
 from optimum_tpu.checkpoint.files import TensorFiles
+from optimum_tpu.checkpoint.fp8 import Fp8Files
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
 _DEQUANTIZED = ("fp8", "mxfp4")
@@ -54,16 +55,22 @@ class _Recipe:
 class Weights:
     def __init__(self, module: Any, files: TensorFiles, needed: Collection[str], tied: dict[str, list[str]]) -> None:
         """Fetches what `needed` takes, or raises if anything is missing: no weight is ever left random."""
-        self._module, self._files, self._expected = module, files, module.state_dict()
+        self._module, self._expected = module, module.state_dict()
+        self._files: TensorFiles | Fp8Files = files
+        quantizer = dequantizer(module.config)
+        if quantizer and quantizer.quantization_config.quant_method == "fp8":
+            # transformers would infer the block size from the shapes, which is wrong where the last block is partial.
+            self._files = Fp8Files(files, quantizer.quantization_config.weight_block_size, module.dtype)
+            quantizer = None
         self._converted: dict[str, Any] = {}  # the results of the last conversion, which may be several
-        self._recipes = self._plan()
+        self._recipes = self._plan(quantizer)
         self._saved_as: dict[str, list[str]] = {}
         for name in sorted(self._expected.keys() & needed, key=dot_natural_key):
             self._saved_as[name] = [alias for alias in tied.get(name, [name]) if alias in self._recipes]
             if not self._saved_as[name]:
                 raise CheckpointError(f"the checkpoint has no tensor for {name}")
         recipes = {self._recipes[alias] for aliases in self._saved_as.values() for alias in aliases}
-        files.fetch([source for recipe in recipes for source, _ in recipe.sources])
+        self._files.fetch([source for recipe in recipes for source, _ in recipe.sources])
 
     def read(self, name: str) -> Tensor:
         if name not in self._saved_as:
@@ -85,8 +92,8 @@ class Weights:
                 )
         return tensor
 
-    def _plan(self) -> dict[str, _Recipe]:
-        mapping = get_model_conversion_mapping(self._module, hf_quantizer=dequantizer(self._module.config))
+    def _plan(self, quantizer: Any) -> dict[str, _Recipe]:
+        mapping = get_model_conversion_mapping(self._module, hf_quantizer=quantizer)
         renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
         converters = [step for step in mapping if isinstance(step, WeightConverter)]
         converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
