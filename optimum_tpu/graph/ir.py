@@ -171,10 +171,5 @@ def closed(*outputs: Node, donated: tuple[Node, ...] = ()) -> Graph:
     return Graph(tuple(dict.fromkeys((*donated, *needed))), outputs, donated)
 
 
-def is_narrow(weight: Node) -> bool:
-    """Whether a matrix has as few outputs as a router does."""
-    return weight.shape[0] <= 1024 and weight.shape[0] * 8 <= weight.shape[1]
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.ir import Graph, Node, is_narrow
+from optimum_tpu.graph.ir import Graph, Node
 
 
 def _rounded(weight: Node, dim: int) -> tuple[Node, Node]:
@@ -15,10 +15,23 @@ def _rounded(weight: Node, dim: int) -> tuple[Node, Node]:
     return b.cast(b.pointwise("round", b.pointwise("div", weight, scale, dtype=torch.float32)), torch.int8), scale
 
 
+def _routers(graph: Graph) -> set[Node]:
+    """Returns the weights of the last products on the way to a choice of experts, or to their gates."""
+    steering = {x for node in graph.body if node.op == "combine" for x in node.inputs[1:]}
+    steering |= {node for node in graph.body if node.op in ("topk", "argmax")}
+    routers = set()
+    for node in reversed(graph.body):
+        if node in steering and node.op == "linear":
+            routers.add(node.inputs[1])
+        elif node in steering and node.op not in ("matmul", "attention", "combine"):
+            steering.update(node.inputs)
+    return routers
+
+
 def quantize(graph: Graph) -> Graph:
     """It runs before sharding, so that the result does not depend on the number of devices."""
     matrices = {node.inputs[1] for node in graph.body if node.op == "linear" and not node.inputs[1].dynamic}
-    matrices = {weight for weight in matrices if not is_narrow(weight)}  # routers are sensitive to rounding
+    matrices -= _routers(graph)  # which are small, and where rounding would change the choice of experts
 
     def product(node: Node, values: Node, scales: Node) -> Node:
         dtype = torch.float32 if node.dtype == torch.float16 else node.dtype  # unscaled sums overflow float16

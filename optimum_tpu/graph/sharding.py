@@ -16,7 +16,7 @@ import torch
 
 from optimum_tpu.graph import axes, splits
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.ir import ELEMENTWISE, Graph, Node, is_narrow
+from optimum_tpu.graph.ir import ELEMENTWISE, Graph, Node
 from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Split
 
 Part = Split | None  # None is the whole tensor
@@ -85,6 +85,10 @@ def _zeroed(weight: Node, counted: np.ndarray, trailing: int = 0) -> Node:
     return b.where(keep, weight, 0, weight.dtype)
 
 
+def _is_narrow(weight: Node) -> bool:
+    return weight.shape[0] <= 1024 and weight.shape[0] * 8 <= weight.shape[1]
+
+
 class _Planner:
     def __init__(self, graph: Graph, devices: int) -> None:
         self.devices = devices
@@ -116,7 +120,7 @@ class _Planner:
         if node.op == "linear" and None in parts and not node.inputs[1].dynamic:
             if node.inputs[0] in self.inside:
                 return [self._closing_linear(node)]
-            if not is_narrow(node.inputs[1]):  # a narrow product is cheaper repeated than gathered
+            if not _is_narrow(node.inputs[1]):  # a narrow product is cheaper repeated than gathered
                 parts = [Split.of(node.ndim - 1, splits.evenly(node.shape[-1], self.devices))]
         recipes = [part and self._part(node, part) for part in parts]
         return [r for r in recipes if r] if all(recipes) else [self._whole(node)]
