@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from optimum_tpu import __version__, disk_cache
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.runtimes import default_runtime, hardware, open_hosts, open_runtime
+from optimum_tpu.runtimes.protocol import Target
 
 _PACKAGES = ("torch", "transformers", "jax", "jaxlib", "libtpu", "torch-xla")
 
@@ -48,7 +49,7 @@ def diagnose(runtime_name: str | None) -> Iterator[Finding]:
         return
     from optimum_tpu.runtimes.jax.parity import comparisons
 
-    for what, measure, tolerance in comparisons(runtime.platform):
+    for what, measure, tolerance in comparisons(Target(runtime.platform, runtime.device_kind)):
         try:
             difference = measure()
         except Exception as error:  # a kernel that does not compile must not hide the others

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ir import Graph, Node, dtype_name
+
+Spans = list[tuple[int, int]]  # for each sequence, the positions at which its chunk starts and stops
 
 
 class Batch(NamedTuple):
@@ -27,6 +30,28 @@ class Batch(NamedTuple):
     def shapes(cls, tokens: int, sequences: int, pages: int) -> "Batch":
         return cls((tokens,), (tokens,), (tokens,), (sequences + 1,), (sequences,), (sequences, pages), (1,), (1,))
 
+    @classmethod
+    def of(cls, spans: Spans, tokens: int, table: np.ndarray, page_size: int, pages: int) -> "Batch":
+        """Describes a step of `tokens` tokens, padding included, on a cache of `pages` pages."""
+        positions = np.concatenate([np.arange(start, stop) for start, stop in spans])
+        sizes = np.array([stop - start for start, stop in spans])
+        owners = np.arange(len(spans)).repeat(sizes)
+        sequences = min(tokens, len(table))
+
+        def padded(values: Any, size: int, padding: int = 0) -> np.ndarray:
+            return np.pad(values, (0, size - len(values)), constant_values=padding).astype(np.int32)
+
+        return cls(
+            positions=padded(positions, tokens),
+            pages=padded(table[owners, positions // page_size], tokens, pages),
+            owners=padded(owners, tokens),
+            starts=padded([0, *sizes.cumsum()], sequences + 1, len(positions)),
+            lengths=padded([stop for _, stop in spans], sequences),
+            table=table[:sequences].astype(np.int32),
+            count=np.array([len(spans)], np.int32),
+            decodes=np.array([(sizes == 1).cumprod().sum()], np.int32),
+        )
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -42,11 +67,19 @@ class Attention:
     window: int | None = None  # a token sees this many tokens, itself included
     chunk: int | None = None  # or only the tokens in its own chunk of this size
     sinks: bool = False
+    tuned: bool = True  # whether a tuned kernel may serve it
 
     @classmethod
     def of(cls, node: Node) -> "Attention":
         q, k, v, *sinks = node.inputs
         return cls(q.shape[1], k.shape[1], k.shape[2], v.shape[2], q.dtype, sinks=bool(sinks), **node.attrs)
+
+    def __str__(self) -> str:
+        traits = [f"{self.heads} heads of {self.key_size}", f"{self.kv_heads} cached", dtype_name(self.dtype)]
+        traits += [f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(self, name))]
+        if self.sinks:
+            traits.append("sinks")
+        return f"attention ({', '.join(traits)})"
 
 
 class Layout(NamedTuple):

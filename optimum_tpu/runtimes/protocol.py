@@ -5,16 +5,24 @@ Every device runs the same graph on its own arrays. An array is either the same 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.kernel_layers import KernelLayer
 from optimum_tpu.graph.paging import Attention, Layout
 
 Array = Any  # on the devices; it is freed with its last reference
 Platform = Literal["cpu", "gpu", "tpu"]
+
+
+class Target(NamedTuple):
+    """What a program is built for."""
+
+    platform: Platform
+    device_kind: str
 
 
 class Program(Protocol):
@@ -37,6 +45,9 @@ class Runtime(Protocol):
 
     def free_bytes(self) -> int:
         """On the fullest device."""
+
+    def path(self, layer: KernelLayer) -> str:
+        """Names what computes the layer: a tuned kernel, or `PORTABLE`."""
 
     def layout(self, layer: Attention) -> Layout: ...
 

@@ -58,7 +58,7 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
 
     def by_page(platform, layer, pages, k, v, batch):
         traced.append(len(k))
-        return cache.write_by_page(pages, kernels.attention_path(layer, platform).rows(k, v, layer), batch)
+        return cache.write_by_page(pages, kernels.path_of(layer, platform).rows(k, v, layer), batch)
 
     monkeypatch.setattr(kernels, "write_cache", by_page)
     limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}

@@ -1,4 +1,4 @@
-"""Each kernel equals dense NumPy. On a CPU the GPU's are interpreted, and JAX's reference stands in for the TPU's."""
+"""Each kernel equals dense NumPy. On a CPU the GPU's are interpreted here, and the TPU's in `tests/tpu_path`."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from optimum_tpu.graph.paging import Attention
+from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.paging import Attention, Batch
 from optimum_tpu.runtimes.kernels import cache, check, products, tpu_attention
 from optimum_tpu.runtimes.kernels.tiles import tiles
+from optimum_tpu.runtimes.protocol import Target
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.float32, scale=0.125)
 LAYERS = {
@@ -39,26 +40,21 @@ def gpu_kernel(name):
     return import_module(f"optimum_tpu.runtimes.kernels.gpu_{name}")
 
 
-def reference_tpu_kernel(q, *arguments, num_kv_pages_per_block, num_queries_per_block, vmem_limit_bytes, **settings):
-    out = ref_ragged_paged_attention(q, *arguments, **settings)
-    return jnp.pad(out, ((0, len(q) - len(out)), (0, 0), (0, 0)))
-
-
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 @pytest.mark.parametrize(("name", "spans", "tokens"), STEPS, ids=[f"{name}-{tokens}" for name, _, tokens in STEPS])
-def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, monkeypatch):
+def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, rounding):
     layer, attend, page_size = LAYERS[name], None, 128 if platform_or_skip(platform) and platform != "cpu" else 16
     if jax.default_backend() == "cpu" and platform == "gpu":
         attend = partial(gpu_kernel("attention").attend, interpret=True)
-    if jax.default_backend() == "cpu" and platform == "tpu" and tpu_attention.serves(layer):
-        monkeypatch.setattr(tpu_attention, "ragged_paged_attention", reference_tpu_kernel)
-        attend, spans = tpu_attention.attend.__wrapped__, spans[::3]  # it runs op by op, so each sequence is slow
-    error = check.attention_error(layer, platform, spans, tokens, page_size, attend)
-    assert error < (1e-5 if layer.dtype == torch.float32 else 3e-2)
+    if jax.default_backend() == "cpu" and platform == "tpu":  # its writes by page, under the portable path
+        layer = replace(layer, tuned=False)
+    target = Target(platform, jax.devices()[0].device_kind)
+    error = check.attention_error(layer, target, spans, tokens, page_size, attend)
+    assert error < (rounding if layer.dtype == torch.float32 else 3e-2)
 
 
 @pytest.mark.parametrize("write", [cache.write_by_token, cache.write_by_page])
-@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5)])
+@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5), (128, 50)])
 def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequences):
     random, page_size = np.random.default_rng(0), 8
     for _ in range(20):
@@ -71,7 +67,7 @@ def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequence
         expected = before.copy()
         for place, row in zip(places, rows):
             expected[place] = row
-        batch = check.example_batch(spans, tokens, table, page_size)
+        batch = Batch.of(spans, tokens, table, page_size, table.size)
         np.testing.assert_array_equal(write(before, rows, batch), expected)
 
 
@@ -86,7 +82,8 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
             dense = jax.lax.ragged_dot
             monkeypatch.setattr(jax.lax, "ragged_dot", lambda rows, w, *rest: dense(rows, jnp.nan_to_num(w), *rest))
     size = (256, 384) if jax.default_backend() == "tpu" else (72, 136)
-    assert check.experts_error(platform, np.dtype("float32"), tokens, size) < 1e-5
+    layer = GroupedProduct(6, *size, 2, torch.float32, torch.float32, torch.float32)
+    assert check.experts_error(layer, platform, tokens) < 1e-5
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
@@ -102,7 +99,7 @@ def test_a_product_sums_in_float32_in_every_platforms_form(platform, rows, dtype
 
 def test_a_window_layer_is_handed_only_the_pages_of_its_window():
     table = np.arange(128).reshape(2, 64)
-    lengths, pages = tpu_attention.window_pages(check.example_batch([(1000, 1001)], 16, table, 16), 16, window=32)
+    lengths, pages = tpu_attention.window_pages(Batch.of([(1000, 1001)], 16, table, 16, 128), 16, window=32)
     assert pages[0].tolist() == [60, 61, 62, 63]
     assert lengths[0] == 1001 - 60 * 16
 

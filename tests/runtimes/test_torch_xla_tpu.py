@@ -14,6 +14,7 @@ from optimum_tpu.graph.capture import capture
 from optimum_tpu.graph.parts import Parts
 from optimum_tpu.runtimes import kernels, open_runtime
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
+from optimum_tpu.runtimes.protocol import Target
 from optimum_tpu.runtimes.slices import Slice
 from tests.models import small_config
 
@@ -43,14 +44,14 @@ def compiled_for_a_tpu(graph, mesh):
 
     from optimum_tpu.runtimes.torch_xla.program import traced
 
-    with traced(graph, "tpu", mesh) as (outputs, order):
+    with traced(graph, Target("tpu", "TPU v5 lite"), mesh) as (outputs, order):
         computation = _jax.XlaComputation(_XLAC._get_xla_tensors_hlo_proto(outputs))
     with make_ir_context():
         module = ir.Module.parse(_jax.mlir.xla_computation_to_mlir_module(computation))
         main = ir.SymbolTable(module.operation)["main"]
         donor = {"jax.buffer_donor": ir.BoolAttr.get(True)}
         main.arg_attrs = [ir.DictAttr.get(donor if graph.inputs[i] in graph.donated else {}) for i in order]
-    devices = list(AbsentSlice(Slice.named("v5e-4"), mesh.total).mesh.devices.flat)
+    devices = list(AbsentSlice(Slice.named("v5e-4"), mesh.total).compiler().mesh.devices.flat)
     options = xla_client.CompileOptions()
     options.num_partitions, build = mesh.total, options.executable_build_options
     build.use_spmd_partitioning, build.allow_spmd_sharding_propagation_to_output = mesh.spmd, [True]

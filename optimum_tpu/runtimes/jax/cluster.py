@@ -17,7 +17,7 @@ from jax._src.distributed import global_state
 
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.runtimes.hosts import Hosts, Seat
-from optimum_tpu.runtimes.jax.runtime import JaxRuntime
+from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
 
 JOIN_SECONDS = 300
 HEARTBEAT_SECONDS = 30  # after which JAX ends every process, if a host has vanished without closing its connections
@@ -78,7 +78,7 @@ def _call(seat: Seat) -> socket.socket:
 
 class ClusterRuntime(JaxRuntime):
     def __init__(self, devices: Sequence[Any], hosts: Hosts) -> None:
-        super().__init__(devices)
+        super().__init__(mesh_of(devices))
         self._hosts = hosts
 
     def read(self, array: jax.Array) -> np.ndarray:

@@ -11,7 +11,8 @@ from optimum_tpu.runtimes import hardware
 from optimum_tpu.runtimes.hosts import Hosts, Seat
 from optimum_tpu.runtimes.jax import cluster
 from optimum_tpu.runtimes.jax.program_cache import keep_programs, keep_programs_on_every_host
-from optimum_tpu.runtimes.jax.runtime import JaxRuntime
+from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
+from optimum_tpu.runtimes.slices import require_a_block
 
 MINIMUM_JAX = (0, 10)
 _INSTALL = 'run `pip install -U "jax[tpu]"`, and in a notebook restart the kernel'
@@ -29,7 +30,9 @@ def open_jax(count: int | None) -> JaxRuntime:
         )
     if hosts and count and count < len(devices):
         raise DeviceError(f"tensor_parallel is {count}, but on several hosts a model takes all {len(devices)} devices")
-    return cluster.ClusterRuntime(devices, hosts) if hosts else JaxRuntime(devices[:count])
+    if count and count < len(devices) and devices[0].platform == "tpu":
+        require_a_block(count, [(*device.coords, device.core_on_chip) for device in devices])
+    return cluster.ClusterRuntime(devices, hosts) if hosts else JaxRuntime(mesh_of(devices[:count]))
 
 
 @cache

@@ -10,7 +10,7 @@ from optimum_tpu.graph.ir import POINTWISE, Node
 from optimum_tpu.runtimes import kernels
 from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.kernels.products import linear, precision
-from optimum_tpu.runtimes.protocol import Platform
+from optimum_tpu.runtimes.protocol import Target
 
 AXIS = "model"
 _SPELLED_DIFFERENTLY: dict[str, Callable[..., Array]] = {
@@ -31,14 +31,14 @@ def _expand(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
-def lower(platform: Platform, node: Node, *inputs: Array) -> Array:
+def lower(target: Target, node: Node, *inputs: Array) -> Array:
     op, shape, dtype, dim = node.op, node.shape, jax_dtype(node.dtype), node.attrs.get("dim", 0)
     if op in _POINTWISE:
         return _POINTWISE[op](*(_expand(x, shape) for x in inputs))
     if op in _REDUCTIONS:
         return _REDUCTIONS[op](inputs[0], axis=dim, keepdims=True).astype(dtype)
     if op in kernels.OPERATORS:
-        return kernels.apply(platform, node, *inputs)
+        return kernels.apply(target, node, *inputs)
     match op, inputs:
         case "full", ():
             return lax.full(shape, node.attrs["value"], dtype)
@@ -75,7 +75,7 @@ def lower(platform: Platform, node: Node, *inputs: Array) -> Array:
         case "put", (x, values, *indices):
             return x.at[tuple(indices)].set(values)
         case "linear", (x, weight):
-            return linear(platform, x, weight, dtype)
+            return linear(target.platform, x, weight, dtype)
         case "matmul", (x, y):
             return jnp.matmul(x, y, precision=precision(x))
         case "all_reduce", (x,):

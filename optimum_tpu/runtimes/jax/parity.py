@@ -6,17 +6,18 @@ from functools import partial
 
 import torch
 
+from optimum_tpu.graph.kernel_layers import GroupedProduct
 from optimum_tpu.graph.paging import Attention
 from optimum_tpu.runtimes import kernels
 from optimum_tpu.runtimes.kernels import check
-from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
-from optimum_tpu.runtimes.protocol import Platform
+from optimum_tpu.runtimes.protocol import Target
 
 _DECODE_AND_PREFILL = [(200, 201), (0, 1), (120, 161), (0, 17)]  # one chunk crosses into a new page
 
 
-def comparisons(platform: Platform) -> Iterator[tuple[str, Callable[[], float], float]]:
+def comparisons(target: Target) -> Iterator[tuple[str, Callable[[], float], float]]:
     """A name, a function that gives the largest error, and the error that rounding explains."""
+    platform = target.platform
     dtype, tolerance = (torch.float32, 1e-4) if platform == "cpu" else (torch.bfloat16, 5e-2)
     plain = Attention(heads=4, kv_heads=2, key_size=128, value_size=128, dtype=dtype, scale=128**-0.5)
     layers = {
@@ -27,6 +28,7 @@ def comparisons(platform: Platform) -> Iterator[tuple[str, Callable[[], float], 
         "attention with sinks": replace(plain, sinks=True),
     }
     for name, layer in layers.items():
-        measure = partial(check.attention_error, layer, platform, _DECODE_AND_PREFILL, 64, 128)
+        measure = partial(check.attention_error, layer, target, _DECODE_AND_PREFILL, 64, 128)
         yield f"{name} ({kernels.layout(layer, platform).path})", measure, tolerance
-    yield "experts", partial(check.experts_error, platform, jax_dtype(dtype), 32), tolerance
+    product = GroupedProduct(6, 256, 384, 2, dtype, dtype, dtype)
+    yield "experts", partial(check.experts_error, product, platform, 32), tolerance

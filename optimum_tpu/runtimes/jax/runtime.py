@@ -12,25 +12,31 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.kernel_layers import KernelLayer
 from optimum_tpu.graph.paging import Attention, Layout
 from optimum_tpu.runtimes import kernels
 from optimum_tpu.runtimes.jax.lowering import AXIS, lower
 from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
-from optimum_tpu.runtimes.protocol import Platform, Program
+from optimum_tpu.runtimes.protocol import Program, Target
 
 
 def _put(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    """Orders the devices so that neighbours in the mesh are neighbours in the slice."""
+    return Mesh(mesh_utils.create_device_mesh((len(devices),), devices), (AXIS,))
+
+
 class JaxRuntime:
     name = "jax"
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self.platform: Platform = devices[0].platform
-        self.device_kind: str = devices[0].device_kind
-        self.devices = len(devices)
-        self.mesh = Mesh(mesh_utils.create_device_mesh((len(devices),), devices), (AXIS,))
+    def __init__(self, mesh: Any, target: Target | None = None) -> None:
+        """Programs are built for the mesh's devices. An `AbstractMesh` has none, and so needs a `target`."""
+        self.mesh = mesh
+        self.devices: int = mesh.size
+        self.platform, self.device_kind = target or Target(mesh.devices[0].platform, mesh.devices[0].device_kind)
         self._whole = NamedSharding(self.mesh, PartitionSpec())
         self._split = NamedSharding(self.mesh, PartitionSpec(AXIS)) if self.devices > 1 else self._whole
         self._fences: list[jax.Array] = []
@@ -40,6 +46,9 @@ class JaxRuntime:
             return psutil.virtual_memory().available // self.devices
         reports = (device.memory_stats() for device in self.mesh.local_devices)
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
+
+    def path(self, layer: KernelLayer) -> str:
+        return kernels.path_of(layer, self.platform).NAME
 
     def layout(self, layer: Attention) -> Layout:
         return kernels.layout(layer, self.platform)
@@ -70,14 +79,17 @@ class JaxRuntime:
         return self.lowered(graph).compile(options)
 
     def lowered(self, graph: Graph) -> jax.stages.Lowered:
+        return self.traced(graph).lower()
+
+    def traced(self, graph: Graph) -> jax.stages.Traced:
         def step(*arguments: jax.Array) -> list[jax.Array]:
-            return graph.run(partial(lower, self.platform), arguments)
+            return graph.run(partial(lower, Target(self.platform, self.device_kind)), arguments)
 
         inputs, outputs = ([self._struct(node) for node in nodes] for nodes in (graph.inputs, graph.outputs))
         in_specs, out_specs = ([x.sharding.spec for x in structs] for structs in (inputs, outputs))
         step = jax.shard_map(step, mesh=self.mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
         donated = [graph.inputs.index(node) for node in graph.donated]
-        return jax.jit(step, donate_argnums=donated, out_shardings=[x.sharding for x in outputs]).lower(*inputs)
+        return jax.jit(step, donate_argnums=donated, out_shardings=[x.sharding for x in outputs]).trace(*inputs)
 
     def start_read(self, array: jax.Array) -> None:
         array.copy_to_host_async()

@@ -6,11 +6,12 @@ from jax import Array, lax
 
 from optimum_tpu.graph.paging import Batch
 
-_FEW_TOKENS = 16
+_FEW_TOKENS = 16  # that are scattered together
 
 
 def _scatter(cache: Array, rows: Array, pages: Array, places: Array) -> Array:
     """Drops the rows whose page is past the last one."""
+    places = jnp.where(pages < len(cache), places, jnp.arange(len(rows)))  # dropped rows must not share an index either
     return cache.at[pages, places].set(rows, mode="drop", unique_indices=True)
 
 
@@ -27,9 +28,23 @@ def write_by_page(cache: Array, rows: Array, batch: Batch) -> Array:
     """One write for each decoding sequence, and one for each page that a prompt's chunk touches."""
     if len(rows) <= _FEW_TOKENS:
         return write_by_token(cache, rows, batch)
-    size, sequences = cache.shape[1], len(batch.lengths)
-    pages = jnp.where(jnp.arange(sequences) < batch.decodes, batch.pages[:sequences], len(cache))
-    cache = _scatter(cache, rows[:sequences], pages, batch.positions[:sequences] % size)
+    return _write_prompts(_write_decodes(cache, rows, batch), rows, batch)
+
+
+def _write_decodes(cache: Array, rows: Array, batch: Batch) -> Array:
+    """Scatters a few rows at a time, as far as sequences decode: a row that is dropped costs as much as any other."""
+    pages = jnp.where(jnp.arange(len(rows)) < batch.decodes, batch.pages, len(cache))
+    places = batch.positions % cache.shape[1]
+
+    def write(i: Array, cache: Array) -> Array:
+        few = (lax.dynamic_slice_in_dim(x, i * _FEW_TOKENS, _FEW_TOKENS) for x in (rows, pages, places))
+        return _scatter(cache, *few)
+
+    return lax.fori_loop(0, (batch.decodes[0] + _FEW_TOKENS - 1) // _FEW_TOKENS, write, cache)
+
+
+def _write_prompts(cache: Array, rows: Array, batch: Batch) -> Array:
+    size = cache.shape[1]
     padded = jnp.pad(rows, [(size, size)] + [(0, 0)] * (rows.ndim - 1))
     places = jnp.arange(size).reshape(size, *[1] * (rows.ndim - 1))
 

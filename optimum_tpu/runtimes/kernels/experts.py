@@ -1,15 +1,10 @@
-"""Mixture-of-experts products over the routed tokens only. `graph/ops.py` defines the three operators."""
+"""Sorts tokens by their experts and sums the results again, as `dispatch` and `combine` in `graph/ops.py` say."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from optimum_tpu.runtimes.kernels.products import precision
-from optimum_tpu.runtimes.kernels.tiles import tiles
-from optimum_tpu.runtimes.protocol import Platform
+from jax import Array
 
 
 def _order(ids: Array) -> Array:
@@ -28,23 +23,6 @@ def combine(rows: Array, gates: Array, ids: Array, experts: int) -> Array:
     return jnp.where(ids[..., None] < experts, weighted, 0).sum(1).astype(rows.dtype)
 
 
-@partial(jax.jit, static_argnames=("platform", "dtype"))
-def grouped_linear(rows: Array, weight: Array, ids: Array, platform: Platform, dtype: np.dtype) -> Array:
-    starts = (ids.reshape(-1) < jnp.arange(len(weight) + 1)[:, None]).sum(1, dtype=jnp.int32)
-    if platform == "tpu":  # elsewhere `ragged_dot` multiplies every row by every expert
-        return lax.ragged_dot(rows, weight, jnp.diff(starts), precision(rows), dtype)
-    if platform == "gpu":
-        from optimum_tpu.runtimes.kernels.gpu_experts import grouped_product
-
-        return grouped_product(rows, weight, starts, dtype)
-    size = min(len(ids), 32)
-    expert, first, count = tiles(starts, len(rows), size)
-    padded = jnp.pad(rows, ((0, size), (0, 0)))
-
-    def multiply(i: Array, out: Array) -> Array:
-        """What it writes past its expert's rows, the next tile writes over."""
-        x = lax.dynamic_slice_in_dim(padded, first[i], size)
-        product = jnp.dot(x, weight[expert[i]].astype(x.dtype), preferred_element_type=jnp.float32)
-        return lax.dynamic_update_slice_in_dim(out, product.astype(dtype), first[i], 0)
-
-    return lax.fori_loop(0, (count > 0).sum(), multiply, jnp.zeros((len(padded), weight.shape[2]), dtype))[: len(rows)]
+def first_rows(ids: Array, experts: int) -> Array:
+    """Returns `[experts + 1]`: where each expert's dispatched rows start, and where the last one's stop."""
+    return (ids.reshape(-1) < jnp.arange(experts + 1)[:, None]).sum(1, dtype=jnp.int32)

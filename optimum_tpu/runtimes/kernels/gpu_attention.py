@@ -17,13 +17,18 @@ from optimum_tpu.graph.paging import Attention, Batch
 from optimum_tpu.runtimes.kernels.portable_attention import first_visible, row_shape, rows
 from optimum_tpu.runtimes.kernels.products import precision
 from optimum_tpu.runtimes.kernels.tiles import tiles
+from optimum_tpu.runtimes.protocol import Target
 
-__all__ = ["NAME", "attend", "row_shape", "rows"]
+__all__ = ["NAME", "attend", "row_shape", "rows", "serves"]
 NAME = "GPU kernel"
 _BLOCKS = 256  # keep about this many busy
 _FEW_ROWS = 16  # the smallest product
 _MASKED = -1e30
 _LOG2_E = 1.4426950408889634
+
+
+def serves(layer: Attention) -> bool:
+    return True
 
 
 def _lanes(size: int) -> tuple[Array, Array | bool]:
@@ -107,9 +112,9 @@ def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, 
         plgpu.store(weight_ref.at[place], ((peak + jnp.log2(total)) / _LOG2_E)[:, None], mask=real)
 
 
-@partial(jax.jit, static_argnames=("layer", "interpret"))
+@partial(jax.jit, static_argnames=("layer", "target", "interpret"))
 def attend(
-    q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, interpret: bool = False
+    q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, target: Target, interpret: bool = False
 ) -> Array:
     tokens, page_size = len(q), cache.shape[1]
     row_bytes = pl.next_power_of_2(max(layer.key_size, layer.value_size)) * q.dtype.itemsize

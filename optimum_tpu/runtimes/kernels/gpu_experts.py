@@ -10,8 +10,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
+from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.runtimes.kernels.experts import first_rows
 from optimum_tpu.runtimes.kernels.products import precision
 from optimum_tpu.runtimes.kernels.tiles import tiles
+
+NAME = "GPU kernel"
+
+
+def serves(layer: GroupedProduct) -> bool:
+    return True
 
 
 def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, block: tuple[int, int, int]) -> None:
@@ -36,12 +44,13 @@ def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, blo
         plgpu.store(out_ref.at[first + offsets, columns], out.astype(out_ref.dtype), mask=inside)
 
 
-def grouped_product(rows: Array, weight: Array, starts: Array, dtype: np.dtype, interpret: bool = False) -> Array:
-    """Multiplies rows `starts[e]` to `starts[e + 1]` by `weight[e]`."""
+@partial(jax.jit, static_argnames=("dtype", "interpret"))
+def grouped_product(rows: Array, weight: Array, ids: Array, dtype: np.dtype, interpret: bool = False) -> Array:
+    """Multiplies the dispatched rows `[T * k, in]` by their experts' matrices `[experts, in, out]`."""
     experts, _, outputs = weight.shape
     size = min(128, max(16, pl.next_power_of_2(len(rows) // experts + 1)))
     block = (size, 128 // rows.dtype.itemsize, 128)
-    work = tiles(starts, len(rows), size)
+    work = tiles(first_rows(ids, experts), len(rows), size)
     return pl.pallas_call(
         partial(_kernel, block=block),
         out_shape=jax.ShapeDtypeStruct((len(rows), outputs), dtype),

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optimum_tpu.graph.kernel_layers import PORTABLE
 from optimum_tpu.graph.paging import Attention, Batch
 from optimum_tpu.runtimes.kernels.products import precision
+from optimum_tpu.runtimes.protocol import Target
 
-NAME = "portable"
+NAME = PORTABLE
 _DECODES = 8  # sequences that decode together
 _QUERIES = 128  # tokens of a prompt that attend together
 _STRIP = 16  # tokens gathered as one piece. To gather whole pages, the TPU compiler cuts up or transposes the cache.
@@ -32,8 +34,8 @@ def first_visible(positions: Array, layer: Attention) -> Array:
     return jnp.maximum(first, positions - positions % layer.chunk) if layer.chunk else first
 
 
-@partial(jax.jit, static_argnames="layer")
-def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention) -> Array:
+@partial(jax.jit, static_argnames=("layer", "target"))
+def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, target: Target) -> Array:
     """q `[T, heads, D]` gives `[T, heads, Dv]`."""
     tokens, sequences = len(q), len(batch.lengths)
     tiles = partial(_attend_tiles, cache=cache, sinks=sinks, layer=layer)

@@ -4,7 +4,7 @@ The cache has slots that are a multiple of 128 wide, keys and values in turn. Na
 zero outside its own head's lanes, and takes only those lanes of the result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -14,11 +14,19 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 
 from optimum_tpu.graph.paging import Attention, Batch
 from optimum_tpu.graph.splits import LANES
+from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.runtimes.slices import vmem_bytes
 
 NAME = "TPU kernel"
-_VMEM_BYTES = 48 * 2**20
-_BLOCK_BYTES = 2**20  # of keys and values, fetched at a time
-_QUERY_ROWS = 2048  # tokens times heads in a block of queries
+_KEYS = 1024  # in a block: the fewest that JAX's tables, tuned on chips, give a long sequence
+_FEWEST_KEYS = 256
+# A sequence pays for a whole block of queries, however few of them are its own, and reads all its keys for each block.
+# So decoding takes small blocks, and a prompt large ones.
+_DECODE_QUERIES = 32
+_PROMPT_QUERIES = 256
+_FEWEST_QUERIES = 16
+_VMEM_SHARE = 0.5  # that the blocks may take by our count. The rest is for the registers that the compiler spills.
+_VMEM_LIMIT = 0.875  # that the compiler may use
 
 
 @dataclass(frozen=True)
@@ -69,18 +77,61 @@ def window_pages(batch: Batch, page_size: int, window: int | None) -> tuple[Arra
     return batch.lengths - skipped * page_size, table
 
 
-@partial(jax.jit, static_argnames="layer")
-def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention) -> Array:
-    tokens, slots, page_size = len(q), _Slots.of(layer), cache.shape[1]
-    own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
-    q = _padded(q.reshape(tokens, layer.kv_heads, -1, layer.key_size), slots)
-    q = jnp.where(own, q[..., None, :], 0)  # [T, slots, heads in each, group, heads in each, head size]
+@dataclass(frozen=True)
+class Blocks:
+    """How many queries and keys the kernel takes at a time."""
+
+    queries: int
+    keys: int
+
+    @classmethod
+    def fitting(cls, queries: int, layer: Attention, vmem: int) -> "Blocks":
+        """Returns the largest blocks, of up to `queries` queries, that leave room in `vmem` bytes."""
+        blocks = cls(queries, _KEYS)
+        while blocks.vmem_bytes(layer) > vmem * _VMEM_SHARE:
+            if blocks.queries > _DECODE_QUERIES:
+                blocks = replace(blocks, queries=blocks.queries // 2)
+            elif blocks.keys > _FEWEST_KEYS:
+                blocks = replace(blocks, keys=blocks.keys // 2)
+            else:
+                return replace(blocks, queries=min(blocks.queries, _FEWEST_QUERIES))
+        return blocks
+
+    def vmem_bytes(self, layer: Attention) -> int:
+        slots, itemsize = _Slots.of(layer), layer.dtype.itemsize
+        width, slot_rows = slots.heads * slots.head_size, self.queries * slots.heads * layer.heads // layer.kv_heads
+        together = min(slots.count, 16 // itemsize)  # slots in one block
+        keys_and_values = 2 * self.keys * 2 * together * width * itemsize  # two buffers
+        queries_and_results = together * slot_rows * width * (4 * itemsize + 4)  # two buffers of each, and the sums
+        softmax_state = 2 * together * slot_rows * LANES * 4
+        temporaries = 4 * self.keys * (slot_rows + width) * 4  # one slot's scores, keys and values in float32
+        return keys_and_values + queries_and_results + softmax_state + temporaries
+
+
+def _decodes_alone(batch: Batch) -> Batch:
+    """Returns the batch without its prompts. The kernel needs a sequence, so a lone prompt's first token is kept."""
+    sequences = jnp.arange(len(batch.lengths) + 1)
+    count = jnp.maximum(batch.decodes, 1)
+    lengths = jnp.where(sequences[:-1] < batch.decodes, batch.lengths, 1)
+    return batch._replace(starts=jnp.minimum(sequences, count), lengths=lengths, count=count)
+
+
+def _prompts_alone(batch: Batch) -> Batch:
+    """Returns the batch with all its decoding tokens as one short sequence, whose results mean nothing."""
+    merged = jnp.maximum(batch.decodes[0] - 1, 0)
+    starts, lengths, table = (jnp.roll(x, -merged, 0) for x in (batch.starts, batch.lengths, batch.table))
+    lengths = lengths.at[0].set(jnp.where(batch.decodes[0] > 0, batch.decodes[0], lengths[0]))
+    return batch._replace(starts=starts.at[0].set(0), lengths=lengths, table=table, count=batch.count - merged)
+
+
+def _kernel(q: Array, cache: Array, batch: Batch, layer: Attention, target: Target, queries: int) -> Array:
+    """Runs the kernel on q `[T, query heads, slot width]`, in blocks of up to `queries` tokens."""
+    page_size, vmem = cache.shape[1], vmem_bytes(target.device_kind)
+    blocks = Blocks.fitting(queries, layer, vmem)
     lengths, table = window_pages(batch, page_size, layer.window)
-    flat = q.reshape(tokens, -1, cache.shape[-1])
-    page_bytes = page_size * min(cache.shape[2], 16) * cache.shape[3] * cache.dtype.itemsize
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        out = ragged_paged_attention(
-            flat,
+        return ragged_paged_attention(
+            q,
             cache,
             lengths,
             table,
@@ -89,9 +140,25 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention) 
             sm_scale=layer.scale,
             sliding_window=layer.window,
             soft_cap=layer.softcap,
-            num_kv_pages_per_block=max(1, min(_BLOCK_BYTES // page_bytes, 1024 // page_size, table.shape[1])),
-            num_queries_per_block=min(tokens, 32 if flat[0].size <= _QUERY_ROWS * 4 else 16),
-            vmem_limit_bytes=_VMEM_BYTES,
+            num_kv_pages_per_block=max(1, min(blocks.keys // page_size, table.shape[1])),
+            num_queries_per_block=min(blocks.queries, len(q)),
+            vmem_limit_bytes=int(vmem * _VMEM_LIMIT),
         )
+
+
+@partial(jax.jit, static_argnames=("layer", "target"))
+def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention, target: Target) -> Array:
+    """q `[T, heads, D]` gives `[T, heads, Dv]`. Its padding rows may come out as anything, NaN included."""
+    tokens, slots = len(q), _Slots.of(layer)
+    own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
+    q = _padded(q.reshape(tokens, layer.kv_heads, -1, layer.key_size), slots)
+    q = jnp.where(own, q[..., None, :], 0)  # [T, slots, heads in each, group, heads in each, head size]
+    flat = q.reshape(tokens, -1, cache.shape[-1])
+    if tokens <= _PROMPT_QUERIES:
+        out = _kernel(flat, cache, batch, layer, target, _DECODE_QUERIES)
+    else:
+        decoded = _kernel(flat, cache, _decodes_alone(batch), layer, target, _DECODE_QUERIES)
+        prefilled = _kernel(flat, cache, _prompts_alone(batch), layer, target, _PROMPT_QUERIES)
+        out = jnp.where(jnp.arange(tokens)[:, None, None] < batch.decodes, decoded, prefilled)
     out = jnp.where(own, out.reshape(q.shape), 0).sum(-2).reshape(tokens, -1, slots.head_size)
     return out[:, : layer.heads, : layer.value_size]

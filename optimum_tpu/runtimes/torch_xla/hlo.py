@@ -15,7 +15,7 @@ from optimum_tpu.graph.ir import Node
 from optimum_tpu.runtimes import kernels
 from optimum_tpu.runtimes.jax.lowering import lower
 from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
-from optimum_tpu.runtimes.protocol import Platform
+from optimum_tpu.runtimes.protocol import Target
 
 KERNELS = (
     kernels.OPERATORS
@@ -26,16 +26,17 @@ KERNELS = (
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int32: "i32", torch.bool: "i1"}
 
 
-def kernel(platform: Platform, node: Node) -> bytes:
+def kernel(target: Target, node: Node) -> bytes:
     """A serialized module that computes one of `KERNELS`."""
     structs = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in node.inputs]
-    several_rows = platform == "cpu" and node.op == "linear" and prod(node.shape[:-1]) > 1
-    function = partial(_cpu_linear, node) if several_rows else partial(lower, platform, node)
+    several_rows = target.platform == "cpu" and node.op == "linear" and prod(node.shape[:-1]) > 1
+    function = partial(_cpu_linear, node) if several_rows else partial(lower, target, node)
     # As for export, because the libtpu that torch_xla pins cannot read the newest form of this JAX's TPU kernels.
     older_form = LoweringParameters(for_export=True)
     with jax_env_context(), jax.default_device(jax.devices("cpu")[0]):  # what JAX computes as it traces stays here
         traced = jax.jit(function, keep_unused=True).trace(*structs)
-        module: Any = traced.lower(lowering_platforms=(platform,), _private_parameters=older_form).compiler_ir("hlo")
+        lowered = traced.lower(lowering_platforms=(target.platform,), _private_parameters=older_form)
+        module: Any = lowered.compiler_ir("hlo")
     return module.as_serialized_hlo_module_proto()
 
 

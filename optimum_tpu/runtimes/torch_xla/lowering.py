@@ -8,14 +8,14 @@ from torch_xla import _XLAC
 
 from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import COLLECTIVES, Node
-from optimum_tpu.runtimes.protocol import Platform
+from optimum_tpu.runtimes.protocol import Target
 from optimum_tpu.runtimes.torch_xla import hlo
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 
 
 class Lowering:
-    def __init__(self, platform: Platform, mesh: Mesh) -> None:
-        self._platform, self._mesh, self._device = platform, mesh, torch_xla.device()
+    def __init__(self, target: Target, mesh: Mesh) -> None:
+        self._target, self._mesh, self._device = target, mesh, torch_xla.device()
         self._computations: dict[tuple, Any] = {}  # layers of one kind trace their kernels once
 
     def __call__(self, node: Node, *inputs: Tensor) -> Tensor:
@@ -29,6 +29,6 @@ class Lowering:
         key = (node.op, *node.attrs.items(), *((x.shape, x.dtype) for x in (node, *node.inputs)))
         if key not in self._computations:
             is_kernel = node.op in hlo.KERNELS
-            module = hlo.kernel(self._platform, node) if is_kernel else hlo.collective(node, self._mesh.groups)
+            module = hlo.kernel(self._target, node) if is_kernel else hlo.collective(node, self._mesh.groups)
             self._computations[key] = _XLAC._xla_op_computation_from_module_proto(node.op, module)
         return _XLAC._xla_user_computation(f"xla::optimum_tpu_{node.op}", inputs, self._computations[key])[0]

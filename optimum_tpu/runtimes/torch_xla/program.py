@@ -15,7 +15,7 @@ from torch_xla.experimental import eager_mode_context
 
 from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import Graph
-from optimum_tpu.runtimes.protocol import Platform
+from optimum_tpu.runtimes.protocol import Target
 from optimum_tpu.runtimes.torch_xla.lowering import Lowering
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 
@@ -23,8 +23,8 @@ _TRACING = threading.Lock()  # the settings below are the whole process's
 
 
 class TracedProgram:
-    def __init__(self, graph: Graph, platform: Platform, mesh: Mesh) -> None:
-        self._platform, self._mesh, self._donated = platform, mesh, len(graph.donated)
+    def __init__(self, graph: Graph, target: Target, mesh: Mesh) -> None:
+        self._target, self._mesh, self._donated = target, mesh, len(graph.donated)
         constants = tuple(node for node in graph.body if node.op == "constant")
         self._constants = [mesh.upload(node, evaluate(node)) for node in constants]
         self._graph = replace(graph, inputs=graph.inputs + constants)
@@ -43,13 +43,13 @@ class TracedProgram:
         return outputs[self._donated :] + outputs[: self._donated]
 
     def _compile(self) -> None:
-        with traced(self._graph, self._platform, self._mesh) as (outputs, self._order):
+        with traced(self._graph, self._target, self._mesh) as (outputs, self._order):
             self._hash = _XLAC._get_graph_hash(outputs)
             _XLAC._xla_warm_up_cache(outputs, [])
 
 
 @contextmanager
-def traced(graph: Graph, platform: Platform, mesh: Mesh) -> Iterator[tuple[list[Tensor], list[int]]]:
+def traced(graph: Graph, target: Target, mesh: Mesh) -> Iterator[tuple[list[Tensor], list[int]]]:
     """Gives lazy outputs, those that take over donated memory first, and which inputs the program takes, in order.
 
     No lazy tensor outlives the block, even in a traceback: to print or sync one that has no data ends the process.
@@ -59,7 +59,7 @@ def traced(graph: Graph, platform: Platform, mesh: Mesh) -> Iterator[tuple[list[
         before = _XLAC._get_xla_all_numbers_special_scalars()
         _XLAC._set_xla_all_numbers_special_scalars(True)  # or each number but 0 and 1 would become an argument
         try:
-            outputs, order = _trace(graph, platform, mesh)
+            outputs, order = _trace(graph, target, mesh)
             yield outputs, order
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
@@ -69,12 +69,12 @@ def traced(graph: Graph, platform: Platform, mesh: Mesh) -> Iterator[tuple[list[
             _XLAC._set_xla_all_numbers_special_scalars(before)
 
 
-def _trace(graph: Graph, platform: Platform, mesh: Mesh) -> tuple[list[Tensor], list[int]]:
+def _trace(graph: Graph, target: Target, mesh: Mesh) -> tuple[list[Tensor], list[int]]:
     inputs = [create_placeholder_tensor(mesh.shape(node), node.dtype) for node in graph.inputs]
     places = {_XLAC._xla_get_tensor_id(tensor): i for i, tensor in enumerate(inputs)}
     for node in graph.donated:
         _XLAC._set_buffer_donation(inputs[graph.inputs.index(node)], True)
-    shares = graph.run(Lowering(platform, mesh), map(mesh.enter, graph.inputs, inputs))
+    shares = graph.run(Lowering(target, mesh), map(mesh.enter, graph.inputs, inputs))
     outputs, kept = list(map(mesh.leave, graph.outputs, shares)), len(graph.outputs) - len(graph.donated)
     outputs = outputs[kept:] + outputs[:kept]  # XLA hands donated buffers to the outputs of their size, in order
     return outputs, [places[tensor_id] for tensor_id in _XLAC._get_tensors_xla_device_data_node(outputs)[0]]

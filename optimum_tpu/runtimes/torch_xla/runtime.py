@@ -12,9 +12,10 @@ from torch_xla._internal.jax_workarounds import jax_env_context
 
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.kernel_layers import KernelLayer
 from optimum_tpu.graph.paging import Attention, Layout
 from optimum_tpu.runtimes import kernels
-from optimum_tpu.runtimes.protocol import Platform, Program
+from optimum_tpu.runtimes.protocol import Platform, Program, Target
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 from optimum_tpu.runtimes.torch_xla.program import TracedProgram
 
@@ -35,6 +36,9 @@ class TorchXlaRuntime:
         reports = (chip.memory_stats() for chip in _chips())
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
+    def path(self, layer: KernelLayer) -> str:
+        return kernels.path_of(layer, self.platform).NAME
+
     def layout(self, layer: Attention) -> Layout:
         return kernels.layout(layer, self.platform)
 
@@ -45,7 +49,7 @@ class TorchXlaRuntime:
         return self.mesh.upload(node, torch.tensor(value))
 
     def compile(self, graph: Graph) -> Program:
-        return TracedProgram(graph, self.platform, self.mesh)
+        return TracedProgram(graph, Target(self.platform, self.device_kind), self.mesh)
 
     def start_read(self, array: Tensor) -> None:
         """torch_xla copies only when it is waited for."""
