@@ -13,8 +13,8 @@ from optimum_tpu.engine import memory
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.stages import Stages
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.graph import saved
-from optimum_tpu.graph.capture import capture, pin_rotary_scaling
+from optimum_tpu.graph import rotary, saved
+from optimum_tpu.graph.capture import capture
 from optimum_tpu.graph.parts import Parts
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.protocol import Platform, Runtime
@@ -50,9 +50,8 @@ class Blueprint:
     memory: memory.Memory
 
     @classmethod
-    def of(cls, module: Any, runtime: Runtime, options: LoadOptions, edited: bool = False) -> "Blueprint":
+    def of(cls, module: Any, runtime: Runtime, options: LoadOptions, context: int, edited: bool = False) -> "Blueprint":
         """`module` is a skeleton. Unless it may have been `edited`, its config and its code determine its graph."""
-        context = _context(module, options)
         if edited or not type(module).__module__.startswith("transformers.models."):
             graph = capture(module)
         else:
@@ -73,7 +72,8 @@ class Blueprint:
         return Stages(self.parts, self.limits, self.runtime.layout)
 
 
-def _context(module: Any, options: LoadOptions) -> int:
+def choose_context(module: Any, options: LoadOptions) -> int:
+    """Returns the longest sequence that the model allows."""
     config = module.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     stated = stated if (stated or 0) > 0 else None
@@ -81,7 +81,7 @@ def _context(module: Any, options: LoadOptions) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
         context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", context)))
-    if (switch := pin_rotary_scaling(module)) is not None:
+    if (switch := rotary.switch_length(module)) is not None:
         context, why = min(context, switch), "past which its RoPE scaling would change keys that are already cached"
         if not options.max_total_tokens:
             logger.warning(f"Sequences are limited to {context} tokens, {why}.")

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from optimum_tpu.api import agreement
-from optimum_tpu.api.blueprint import Blueprint, choose_dtype
+from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import Repository, explained
@@ -144,7 +144,8 @@ def _reader(module: Any) -> Read:
 
 
 def _blueprint(module: Any, runtime: Runtime, options: LoadOptions, edited: bool = False) -> Blueprint:
-    blueprint, hosts = Blueprint.of(module, runtime, options, edited), open_hosts(options.runtime)
+    blueprint = Blueprint.of(module, runtime, options, choose_context(module, options), edited)
+    hosts = open_hosts(options.runtime)
     return agreement.agree_on_sizes(blueprint, hosts) if hosts else blueprint
 
 

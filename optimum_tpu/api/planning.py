@@ -1,4 +1,4 @@
-"""Whether a model fits a TPU slice, from its config alone, by loading's own arithmetic and the TPU's compiler."""
+"""Whether a model fits a TPU slice, from its config alone, by loading's own arithmetic. libtpu adds its word."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from optimum_tpu.api import loading
-from optimum_tpu.api.blueprint import Blueprint, choose_dtype, stated_dtype
+from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
 from optimum_tpu.checkpoint.files import locate
 from optimum_tpu.checkpoint.weights import dequantizer
 from optimum_tpu.engine.memory import gibibytes
@@ -39,7 +39,8 @@ class Plan:
     max_batch_size: int | None = None
     max_step_tokens: int | None = None
     ceiling_tokens_per_second: float | None = None  # for one sequence, were reading the weights the only cost
-    temporary_bytes_per_chip: int | None = None  # of the largest step, once it has been compiled
+    compiled: bool = False  # whether the TPU's compiler has seen the largest step
+    temporary_bytes_per_chip: int | None = None  # of that step, if the compiler took it
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,13 @@ class Choice:
 class Planner:
     def __init__(self, model_id: str, options: LoadOptions) -> None:
         if options.runtime == "torch_xla":
-            raise UnsupportedError("only the JAX runtime compiles for an absent TPU: leave `runtime` out")
+            raise UnsupportedError("only the JAX runtime plans for an absent TPU: leave `runtime` out")
         self._repository, adapter = loading.find_base(model_id, options)
         self._config = loading.read_config(self._repository)
         dequantizer(self._config)  # refuses what loading would refuse
         dtype = choose_dtype(self._config, options, "tpu")
         self._module, _ = loading.checkpoint_skeleton(self._repository, adapter, self._config, dtype)
+        self._context = choose_context(self._module, options)
         self._blueprints: dict[Choice, Blueprint] = {}
         self._download_bytes = self._listed_bytes()
 
@@ -102,6 +104,7 @@ class Planner:
         if not plan.fits:
             return plan
         assert isinstance(blueprint.runtime, AbsentSlice)
+        plan = replace(plan, compiled=True)
         try:
             size = blueprint.runtime.temporary_bytes(blueprint.stages.layers(blueprint.limits.token_buckets[-1]).graph)
         except DeviceError as error:
@@ -140,7 +143,7 @@ class Planner:
     def _blueprint(self, choice: Choice) -> Blueprint:
         if choice not in self._blueprints:
             runtime = AbsentSlice(choice.tpu, choice.options.tensor_parallel)
-            self._blueprints[choice] = Blueprint.of(self._module, runtime, choice.options)
+            self._blueprints[choice] = Blueprint.of(self._module, runtime, choice.options, self._context)
         return self._blueprints[choice]
 
     def _listed_bytes(self) -> int | None:

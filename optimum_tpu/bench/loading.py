@@ -11,7 +11,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from optimum_tpu.api.blueprint import Blueprint
+from optimum_tpu.api.blueprint import Blueprint, choose_context
 from optimum_tpu.api.loading import load_pretrained
 from optimum_tpu.bench.results import Result
 from optimum_tpu.bench.shapes import shape_config
@@ -35,7 +35,8 @@ def measure(options: LoadOptions) -> list[Result]:
         save_file(
             {name: torch.ones(x, dtype=torch.bfloat16) for name, x in shapes.items()}, Path(folder, "model.safetensors")
         )
-        Blueprint.of(module, open_runtime(options.runtime, options.tensor_parallel), options)  # tracing is not counted
+        runtime = open_runtime(options.runtime, options.tensor_parallel)
+        Blueprint.of(module, runtime, options, choose_context(module, options))  # tracing is not counted
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or loading would reuse memory that is counted in the first sample
         samples, done = [_anonymous_bytes()], threading.Event()

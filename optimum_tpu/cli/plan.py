@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from optimum_tpu.api.planning import Plan
 
 _BAR_WIDTH = 48
+_NO_COMPILER = ' The TPU\'s compiler comes with `pip install "jax[tpu]"`, on x86-64 Linux.'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from optimum_tpu.api.planning import Choice, Planner
+    from optimum_tpu.runtimes.jax.absent import has_compiler
     from optimum_tpu.runtimes.slices import Slice
 
     tpu, options = Slice.named(args.tpu), load_options(args)
     planner, choice = Planner(args.model_id, options), Choice(tpu, options)
     plan = planner.estimate(choice)
-    if plan.fits and not args.skip_compile:
+    if plan.fits and has_compiler() and not args.skip_compile:
         print(f"It fits by arithmetic. Compiling the largest step for {tpu}, which can take minutes.", file=sys.stderr)
         plan = planner.compile(choice)
     command = _command("serve", args.model_id, options) if plan.fits else None
@@ -50,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
         verdict = f"fits {plan.tpu}" if plan.fits else f"does not fit {plan.tpu}: {plan.problem}"
         print(f"{args.model_id} {verdict}\n")
         print("\n".join(f"  {name:<18}{value}" for name, value in _rows(plan)))
+        if not plan.compiled:
+            print(f"\nThis is arithmetic alone: nothing was compiled.{'' if has_compiler() else _NO_COMPILER}")
         print(f"\nServe it with:\n  {command}" if plan.fits else _advice(alternatives))
     return 0 if plan.fits else 1
 

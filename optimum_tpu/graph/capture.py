@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from optimum_tpu.errors import UnsupportedError
-from optimum_tpu.graph import axes
+from optimum_tpu.graph import axes, rotary
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.trace import trace
@@ -42,7 +42,8 @@ def capture(module: Any) -> Graph:
 
     refusal = f"{type(module).__name__} cannot be run correctly"
     try:
-        traced = trace(forward, [tokens, *weights])
+        with rotary.pinned(module):
+            traced = trace(forward, [tokens, *weights])
     except Exception as error:
         raise UnsupportedError(f"{refusal}: {_obstacle(module, error)}") from error
     graph = Graph((tokens, positions), traced.outputs).rewrite(settle).deduplicated()
@@ -73,24 +74,3 @@ def _layer_of(error: Exception) -> str:
             name = type(owner).__name__
         step = step.tb_next
     return name
-
-
-def pin_rotary_scaling(module: nn.Module) -> int | None:
-    """Dynamic and long RoPE change every angle once a sequence passes some length, which cached keys cannot follow.
-
-    This keeps the angles of short sequences, and returns that length for the caller to enforce.
-    """
-    lengths = []
-    layer: Any
-    for layer in module.modules():
-        kinds = getattr(layer, "rope_type", None)
-        for layer_type, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).copy().items():
-            if kind == "longrope":
-                parameters = layer.config.rope_parameters
-                lengths.append(parameters.get(layer_type, parameters)["original_max_position_embeddings"])
-            elif isinstance(kind, str) and "dynamic" in kind:
-                lengths.append(layer.config.max_position_embeddings)
-            else:
-                continue
-            layer.rope_type = {**layer.rope_type, layer_type: "default"} if layer_type else "default"
-    return min(lengths, default=None)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+import transformers
 
 from optimum_tpu.api.planning import Choice, Planner
 from optimum_tpu.bench.shapes import shape_config
@@ -16,18 +17,19 @@ from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import closed
 from optimum_tpu.options import LoadOptions
-from optimum_tpu.runtimes.jax.absent import AbsentSlice
+from optimum_tpu.runtimes.jax import absent
+from optimum_tpu.runtimes.jax.absent import AbsentSlice, has_compiler
 from optimum_tpu.runtimes.slices import GENERATIONS, Slice
 
 GIB = 2**30
 SMALL = "--max-batch-prefill-tokens 16 --max-batch-size 8".split()
+needs_compiler = pytest.mark.skipif(not has_compiler(), reason="needs libtpu")
 
 
 @pytest.fixture(autouse=True)
-def compiler(runtime):
-    pytest.importorskip("libtpu")
+def only_jax(runtime):
     if runtime != "jax":
-        pytest.skip("only JAX compiles for an absent TPU")
+        pytest.skip("only JAX plans for an absent TPU")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,7 @@ def plan(capsys):
         ("tpu7x-8 v7x-8 tpu7x-standard-4t", 4, 8),
     ],
 )
-def test_google_cloud_s_names_give_the_compiler_s_devices(names, chips, devices):
+def test_google_cloud_s_names_give_the_slice_s_devices(names, chips, devices):
     (tpu,) = {Slice.named(name) for name in names.split()}
     assert (tpu.chips, AbsentSlice(tpu).devices) == (chips, devices) and Slice.named(tpu.accelerator_type) == tpu
 
@@ -72,6 +74,23 @@ def test_an_unknown_slice_is_refused_with_known_ones(name, advice):
         Slice.named(name)
 
 
+@needs_compiler
+@pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
+def test_the_compiler_has_the_same_devices(generation):
+    absent = AbsentSlice(Slice(generation, 8))
+    assert (absent.compiler().devices, absent.compiler().device_kind) == (absent.devices, absent.device_kind)
+
+
+@pytest.mark.parametrize(
+    ("tpu", "count", "valid"),
+    [("v5e-8", 3, "1, 2, 4, 6, 8"), ("v6e-4", 3, "1, 2, 4"), ("v4-8", 3, "1, 2, 4"), ("tpu7x-8", 6, "1, 2, 4, 8")],
+)
+def test_a_number_of_devices_that_forms_no_mesh_is_refused_with_those_that_do(tpu, count, valid):
+    with pytest.raises(InvalidInputError, match=f"only as {valid}$"):
+        AbsentSlice(Slice.named(tpu), count)
+
+
+@needs_compiler
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
 def test_the_usable_memory_is_what_the_compiler_allows(generation):
     inputs = [b.placeholder(str(i), (1024, 1024, 1024), torch.float32) for i in range(30)]
@@ -124,11 +143,31 @@ def test_the_compiler_has_the_last_word(wide, monkeypatch):
     assert planner.estimate(choice).fits and "12.00 GiB for temporaries" in planner.compile(choice).problem
 
 
+def test_without_the_compiler_the_answer_is_the_same_and_says_that_nothing_was_compiled(plan, wide, monkeypatch, capsys):
+    monkeypatch.setattr(absent, "find_spec", lambda name: None)
+    report = plan(wide, "v6e-4", *SMALL)
+    assert report["fits"] and not report["compiled"] and report == plan(wide, "v6e-4", "--skip-compile", *SMALL)
+    main(["plan", "--model-id", str(wide), "--tpu", "v6e-4", *SMALL])
+    assert re.search(r"nothing was compiled.*jax\[tpu\]", capsys.readouterr().out)
+
+
+def test_planning_many_slices_for_long_rope_gives_the_length_that_loading_allows(plan, tmp_path, caplog):
+    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "original_max_position_embeddings": 4096}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 2**20, "max_position_embeddings": 131072}
+    transformers.Phi3Config(rope_parameters=rope, **sizes).save_pretrained(tmp_path)
+    alternatives = plan(tmp_path, "v5e-1", *SMALL)["alternatives"]
+    assert [x["max_total_tokens"] for x in alternatives] == [4096, 4096]
+    assert caplog.text.count("limited to 4096 tokens") == 1
+
+
+@needs_compiler
 @pytest.mark.long
 def test_the_largest_step_is_compiled(plan, tmp_path):
     shape_config("llama-8b", num_hidden_layers=2).save_pretrained(tmp_path)
     report = plan(tmp_path, "v5e-8", "--max-batch-prefill-tokens", "256")
-    assert report["fits"] and 0 < report["temporary_bytes_per_chip"] < report["workspace_bytes_per_chip"]
+    assert report["fits"] and report["compiled"]
+    assert 0 < report["temporary_bytes_per_chip"] < report["workspace_bytes_per_chip"]
 
 
 @pytest.mark.long

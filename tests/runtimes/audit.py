@@ -6,7 +6,7 @@ from math import prod
 
 import pytest
 
-from optimum_tpu.api.blueprint import Blueprint, choose_dtype
+from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.graph import skeleton
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.slices import Slice
@@ -23,13 +23,13 @@ def blueprint_for(config, tpu, **options):
 
     options = LoadOptions(**options)
     module = skeleton.from_config(config, choose_dtype(config, options, "tpu"))
-    return Blueprint.of(module, AbsentSlice(Slice.named(tpu)), options)
+    return Blueprint.of(module, AbsentSlice(Slice.named(tpu)), options, choose_context(module, options))
 
 
 class Compiled:
     def __init__(self, blueprint, stage, size):
         self.graph = blueprint.stages.build(stage, size).graph
-        self.program = blueprint.runtime.compile(self.graph)
+        self.program = blueprint.runtime.compiler().compile(self.graph)
         self.text = self.program.as_text()
         self.instructions, fused = [], set(re.findall(r" fusion\(.*?calls=%([\w.-]+)", self.text))
         self.bodies = {}
