@@ -30,6 +30,12 @@ def runtime(request):
 
 
 @pytest.fixture(scope="session")
+def rounding(request):
+    """How far float32 results may lie from the reference's. JAX allows `tanh` 1,365 ULP, or 1.6e-4, on v4 and v5e."""
+    return 1e-3 if request.config.getoption("platform") == "tpu" else 1e-5
+
+
+@pytest.fixture(scope="session")
 def accelerate(runtime, need_devices):
     """Puts a reference model on the runtime under test: on one device and with few buckets, unless told otherwise."""
     from optimum_tpu import AutoModelForCausalLM
