@@ -24,6 +24,16 @@ def test_the_entrypoint_becomes_the_server_and_passes_its_arguments_on(tmp_path)
     assert (int(pid), args.hostname, args.model_id) == (process.pid, "0.0.0.0", "a folder")
 
 
+def test_the_vertex_script_names_the_endpoint_even_if_deploying_fails(tmp_path):
+    stand_in = tmp_path / "gcloud"
+    stand_in.write_text('#!/bin/sh\ncase $3 in list) echo "id-of-$2" ;; deploy-model) echo "$@"; exit 1 ;; esac\n')
+    stand_in.chmod(0o755)
+    command = [FOLDER / "deploy-vertex.sh", "a-region", "an-image", "a/model"]
+    result = subprocess.run(command, capture_output=True, text=True, env={"PATH": f"{tmp_path}:{os.defpath}"})
+    assert (result.returncode, result.stdout) == (1, "id-of-endpoints\n")
+    assert {"id-of-endpoints", "--model=id-of-models", "--region=a-region"} <= set(result.stderr.split())
+
+
 def test_the_manifest_agrees_with_the_image_and_the_server(server, monkeypatch):
     objects = {x["kind"]: x["spec"] for x in yaml.safe_load_all((FOLDER / "gke.yaml").read_text())}
     pod = objects["Deployment"]["template"]["spec"]
