@@ -26,6 +26,13 @@ def agree_on_sizes(blueprint: Blueprint, hosts: Hosts) -> Blueprint:
     return blueprint
 
 
+def agree_on_untying(names: list[str], hosts: Hosts) -> None:
+    """Checks that all hosts untie the same tensors. If there are any, the model has grown and may be sized again."""
+    _require_equal(hosts, "set of weights", names)
+    if names:
+        hosts.has_model = False
+
+
 def compare_weights(blueprint: Blueprint, read: Read, hosts: Hosts) -> None:
     """A corner of one matrix is enough to tell two revisions, or two random modules, apart."""
     tensors = blueprint.parts.tensors

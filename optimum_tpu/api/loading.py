@@ -1,6 +1,7 @@
 """From a checkpoint, a config or a module to a running engine. Python, the commands and the server all start here."""
 
 import copy
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import Repository, explained
-from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names
+from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.following import LeadingPrograms, follow
 from optimum_tpu.engine.parameters import RandomMatrices, Read, place_parameters
@@ -24,6 +25,8 @@ from optimum_tpu.graph import skeleton
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_hosts, open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -86,11 +89,33 @@ def load_pretrained(model_id: str, options: LoadOptions, config: Any = None, **o
     module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
     blueprint = _blueprint(module, runtime, options)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
-    read = Weights(module, TensorFiles(repository), blueprint.parts.tensors, tied).read
+    files = TensorFiles(repository)
+    weights = Weights(module, files, blueprint.parts.tensors, tied)
+    if names := _names_to_untie(weights, options):
+        module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
+        for name in names:
+            untie(module, name)
+        blueprint = _blueprint(module, runtime, options)
+        weights = Weights(module, files, blueprint.parts.tensors, tied)
     with explained(repository.model_id, "generation config"):
         settings = repository.json("generation_config.json")
         generation = GenerationConfig.from_dict(settings) if settings else GenerationConfig.from_model_config(config)
-    return _start(blueprint, config, generation, dtype, partial(adapter.merged, read) if adapter else read)
+    read = partial(adapter.merged, weights.read) if adapter else weights.read
+    return _start(blueprint, config, generation, dtype, read)
+
+
+def _names_to_untie(weights: Weights, options: LoadOptions) -> list[str]:
+    """Returns the tensors that the config ties to others but the files hold apart, and warns of each."""
+    wrongly_tied = weights.wrongly_tied()
+    for name, other in wrongly_tied.items():
+        logger.warning(
+            f"The config ties {name} to {other}, but the checkpoint holds different values for them, so both are "
+            "loaded. Set tie_word_embeddings=False to silence this."
+        )
+    names = list(wrongly_tied)
+    if hosts := open_hosts(options.runtime):
+        agreement.agree_on_untying(names, hosts)
+    return names
 
 
 def is_follower(options: LoadOptions) -> bool:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import Repository
+from optimum_tpu.checkpoint.weights import untie
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
 CONFIG = "adapter_config.json"
@@ -54,8 +55,7 @@ class Adapter:
             if ("A" in parts) != ("B" in parts):
                 raise CheckpointError(f"the adapter has only one of lora_A and lora_B for {name}")
             if len(tied[name]) > 1:
-                owner, _, attribute = name.rpartition(".")
-                setattr(module.get_submodule(owner), attribute, nn.Parameter(module.get_parameter(name).clone(), False))
+                untie(module, name)
 
     def merged(self, read: Callable[[str], Tensor], name: str) -> Tensor:
         tensor, saved = read(name), self._parts.get(name, {})

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.quantizers import AutoHfQuantizer
@@ -45,6 +45,13 @@ def tied_names(module: Any) -> dict[str, list[str]]:
     return {name: sorted(group, key=lambda other: other != name) for group in groups.values() for name in group}
 
 
+def untie(module: Any, name: str) -> None:
+    """Gives this name a parameter of its own."""
+    owner, _, attribute = name.rpartition(".")
+    parameter = nn.Parameter(module.get_parameter(name).clone(), requires_grad=False)
+    setattr(module.get_submodule(owner), attribute, parameter)
+
+
 @dataclass(eq=False)
 class _Recipe:
     target: str
@@ -72,11 +79,19 @@ class Weights:
         recipes = {self._recipes[alias] for aliases in self._saved_as.values() for alias in aliases}
         self._files.fetch([source for recipe in recipes for source, _ in recipe.sources])
 
+    def wrongly_tied(self) -> dict[str, str]:
+        """Maps each name that was saved with values of its own to the name that the config ties it to."""
+        differing: dict[str, str] = {}
+        for name in self._expected:  # in the module's order, where an embedding comes before its head
+            if name in self._saved_as and name not in differing:
+                first, *others = self._saved_as[name]
+                differing |= {other: first for other in others if not torch.equal(self._read(first), self._read(other))}
+        return differing
+
     def read(self, name: str) -> Tensor:
         if name not in self._saved_as:
             return self._module.get_buffer(name)  # one that is computed, not saved
-        first, *others = self._saved_as[name]
-        tensor, shape = self._read(first), self._expected[name].shape
+        tensor, shape = self._read(self._saved_as[name][0]), self._expected[name].shape
         if tensor.shape != shape:
             raise CheckpointError(
                 f"the checkpoint's {name} is {list(tensor.shape)}, but its config needs {list(shape)}"
@@ -85,11 +100,6 @@ class Weights:
             raise UnsupportedError(
                 f"the checkpoint's {name} is quantized ({tensor.dtype}) in a way that cannot be read"
             )
-        for other in others:
-            if not torch.equal(tensor, self._read(other)):
-                raise CheckpointError(
-                    f"the config ties {other} to {first}, but they differ: pass tie_word_embeddings=False"
-                )
         return tensor
 
     def _plan(self, quantizer: Any) -> dict[str, _Recipe]:

@@ -135,13 +135,39 @@ def test_a_pickle_that_would_run_code_is_not_run(load, folder):
     assert not (folder / "touched").exists()
 
 
-def test_a_tied_head_may_be_absent_but_not_different(load, folder):
+@pytest.mark.parametrize("stored", ["head", "embedding", "both"])
+def test_a_tied_head_is_one_tensor_however_it_was_saved(load, folder, stored, caplog):
+    def tie(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors.pop({"head": "model.embed_tokens.weight", "embedding": "lm_head.weight"}.get(stored), None)
+
     edit_config(folder, tie_word_embeddings=True)
-    with pytest.raises(CheckpointError, match="tie_word_embeddings=False"):
-        load(folder)
-    assert_equals_transformers(load(folder, tie_word_embeddings=False), folder)
-    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
-    assert_equals_transformers(load(folder), folder)
+    edit_tensors(folder, tie)
+    model = load(folder)
+    assert "tie_word_embeddings" not in caplog.text
+    assert len({"lm_head.weight", "model.embed_tokens.weight"} & model._loaded.blueprint.parts.tensors.keys()) == 1
+    assert_equals_transformers(model, folder)
+
+
+def test_a_stored_head_that_the_config_ties_to_another_tensor_is_used_with_a_warning(load, folder, caplog):
+    untied = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    edit_config(folder, tie_word_embeddings=True)
+    assert_equals_transformers(load(folder, tie_word_embeddings=False), None, untied)
+    assert "tie_word_embeddings" not in caplog.text
+    model = load(folder)
+    assert "lm_head.weight" in caplog.text and "tie_word_embeddings=False" in caplog.text
+    assert_equals_transformers(model, None, untied)
+    assert_equals_transformers(model, folder)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["v_proj", "lm_head", "embed_tokens"])
+def test_an_adapter_is_merged_with_the_stored_head(load, folder, target):
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    adapted = peft.get_peft_model(module, peft.LoraConfig(r=4, target_modules=[target], init_lora_weights=False)).eval()
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    edit_config(folder, tie_word_embeddings=True)
+    assert_equals_transformers(load(folder / "adapter"), None, adapted)
 
 
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.norm.weight", "model.layers.0.self_attn.k_proj.weight"])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -137,3 +138,12 @@ def test_the_first_host_alone_writes_a_batch_job_and_each_host_keeps_its_program
         for path in tmp_path.glob("out.jsonl*"):
             path.unlink()
     assert entries[0] == entries[1] and list(tmp_path.glob("cache1/jax/*"))
+
+
+@pytest.mark.long
+def test_hosts_size_the_model_again_for_a_stored_head_that_the_config_ties(start, chat_checkpoint, expected, tmp_path):
+    folder = shutil.copytree(chat_checkpoint, tmp_path / "tied")
+    transformers.AutoConfig.from_pretrained(folder, tie_word_embeddings=True).save_pretrained(folder)
+    _, _, client = serving(start, folder)
+    tokens = client.generate("Hello there", max_new_tokens=8, details=True)["details"]["tokens"]
+    assert [token["id"] for token in tokens] == expected[0]
