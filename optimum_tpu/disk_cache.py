@@ -1,5 +1,6 @@
-"""Where captured graphs and compiled programs are kept between runs. All of it can be deleted at any time."""
+"""Where captured graphs, compiled programs and kernels' verdicts are kept between runs. It can be deleted at will."""
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -30,11 +31,35 @@ def folder(name: str) -> Path | None:
     return base / name
 
 
+def source_digest(package: Path) -> str:
+    """Returns a digest of the Python files under a folder, for the keys of entries that they compute."""
+    return digest(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read(path: Path) -> bytes | None:
+    """Returns what `write` wrote, or None if the entry is absent or damaged."""
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        logger.warning(f"The cached {path} cannot be read ({error.strerror}), so it is made again.")
+        return None
+    if checksum != digest(content).encode():
+        logger.warning(f"The cached {path} is damaged, so it is made again.")
+        return None
+    return content
+
+
 def write(path: Path, content: bytes) -> None:
     """Another process sees the whole entry or none of it. A failure costs only the next start's time."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            Path(staging, path.name).write_bytes(content)
+            Path(staging, path.name).write_bytes(digest(content).encode() + b"\n" + content)
             os.replace(Path(staging, path.name), path)
     except OSError as error:
         _warn(path.parent, error.strerror)

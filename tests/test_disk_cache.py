@@ -1,7 +1,6 @@
 """The cache of graphs and programs: what a second start skips, and what a bad cache costs."""
 
 import errno
-import json
 import os
 import subprocess
 import sys
@@ -60,16 +59,36 @@ def start(checkpoint, tmp_path, monkeypatch, runtime):
     forget()
 
 
-def test_a_second_start_does_no_work_and_damaged_entries_are_mended_once(start, tmp_path, caplog):
+def cut_short(content):
+    return content[: len(content) // 2]
+
+
+def flip_a_bit(content):
+    """In a graph it renames a weight, and leaves valid JSON."""
+    at = content.find(b"input_layernorm") if b"input_layernorm" in content else len(content) // 2
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
+@pytest.mark.parametrize("damage", [cut_short, flip_a_bit])
+def test_a_second_start_does_no_work_and_damaged_entries_are_mended_once(start, tmp_path, caplog, damage):
     assert start() == {"capture", "compile"}
     assert start() == set()
-    for path in tmp_path.glob("*/*"):
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.warns(UserWarning, match="Error reading persistent compilation cache entry"):
-        assert start() == {"capture", "compile"}
-    assert "is damaged" in caplog.text
+    entries = list(tmp_path.glob("*/*"))
+    for path in entries:
+        path.write_bytes(damage(path.read_bytes()))
+    assert start() == {"capture", "compile"}
+    assert all(f"{path} is damaged" in caplog.text for path in entries)
     assert start() == set()
     assert start(rms_norm_eps=0.01) == {"capture", "compile"}  # the same shapes, and another program
+
+
+def test_no_flipped_bit_goes_unseen(tmp_path):
+    path = tmp_path / "entry"
+    disk_cache.write(path, b'{"name": "layers.1"}\n')
+    whole = path.read_bytes()
+    for bit in range(8 * len(whole)):
+        path.write_bytes((int.from_bytes(whole) ^ (1 << bit)).to_bytes(len(whole)))
+        assert disk_cache.read(path) is None
 
 
 def test_a_read_only_cache_is_a_warning(start, tmp_path, monkeypatch, caplog):
@@ -97,7 +116,7 @@ def test_a_reader_never_sees_part_of_an_entry(tmp_path):
     for writer in writers:
         writer.start()
     while any(writer.is_alive() for writer in writers):
-        assert path.read_bytes() in contents
+        assert disk_cache.read(path) in contents
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -115,4 +134,4 @@ def test_two_processes_fill_one_cache_and_a_third_adds_nothing(chat_checkpoint, 
 
     texts, entries = run(2)
     assert len(texts) == 1 and run(1) == (texts, entries)
-    assert [json.loads(path.read_text()) for path in tmp_path.glob("graphs/*")]
+    assert entries and all(map(disk_cache.read, entries))

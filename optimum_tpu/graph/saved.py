@@ -1,8 +1,6 @@
 """Keeps traced graphs on disk as JSON, since tracing a large model takes longer than loading it."""
 
-import hashlib
 import json
-import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,8 +10,6 @@ import transformers
 
 from optimum_tpu import disk_cache
 from optimum_tpu.graph.ir import Graph, Node, dtype_name
-
-logger = logging.getLogger(__name__)
 
 
 def dumps(graph: Graph) -> str:
@@ -25,7 +21,7 @@ def dumps(graph: Graph) -> str:
     return json.dumps({"nodes": nodes, "inputs": len(graph.inputs), "outputs": [number[x] for x in graph.outputs]})
 
 
-def loads(text: str) -> Graph:
+def loads(text: str | bytes) -> Graph:
     saved = json.loads(text)
     nodes: list[Node] = []
     for op, inputs, shape, dtype, token_dim, attrs in saved["nodes"]:
@@ -35,22 +31,17 @@ def loads(text: str) -> Graph:
 
 
 @cache
-def _tracer_version() -> bytes:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode() + sources).digest()
+def _tracer_version() -> str:
+    return f"{torch.__version__} {transformers.__version__} {disk_cache.source_digest(Path(__file__).parent)}"
 
 
 def remembered(key: str, trace: Callable[[], Graph]) -> Graph:
     """`key` holds all that the graph depends on, apart from this package and the libraries' versions."""
     if (folder := disk_cache.folder("graphs")) is None:
         return trace()
-    path = folder / f"{hashlib.sha256(_tracer_version() + key.encode()).hexdigest()}.json"
-    try:
-        return loads(path.read_text())
-    except FileNotFoundError:
-        pass
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        logger.warning(f"The cached graph {path} is damaged, so it is traced again.")
+    path = folder / disk_cache.digest(f"{_tracer_version()} {key}".encode())
+    if (text := disk_cache.read(path)) is not None:
+        return loads(text)
     graph = trace()
     disk_cache.write(path, dumps(graph).encode())
     return graph

@@ -11,21 +11,15 @@ from optimum_tpu import disk_cache
 
 @dataclass(frozen=True)
 class _Entries:
-    """JAX's own store writes in place and never replaces a file, so a half-written entry would stay for ever.
-
-    The files are the same. JAX warns of an entry that does not load, compiles the program and puts it again.
-    """
+    """JAX's own store has no checksum, writes in place and never replaces a file, so a damaged entry would stay."""
 
     _path: Path
 
     def get(self, key: str) -> bytes | None:
-        try:
-            return (self._path / f"{key}-cache").read_bytes()
-        except FileNotFoundError:
-            return None
+        return disk_cache.read(self._path / key)
 
     def put(self, key: str, value: bytes) -> None:
-        disk_cache.write(self._path / f"{key}-cache", value)
+        disk_cache.write(self._path / key, value)
 
 
 def keep_programs() -> None:
@@ -33,7 +27,7 @@ def keep_programs() -> None:
     if not jax.config.values["jax_compilation_cache_dir"] and (folder := disk_cache.folder("jax")):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # There is no public way to choose the store. A JAX that ignores this uses its own, on the same files.
+        # There is no public way to choose the store. A JAX that ignores this uses its own, in the same folder.
         vars(compilation_cache)["_cache"] = _Entries(folder)
 
 
