@@ -54,7 +54,7 @@ def throughput(
         inputs = [Input.scan(_write(Path(scratch, "prompts.jsonl"), prompts), settings)]
         eos = eos_token_ids(loaded.generation_config)
         requests = [Request(tokenizer.encode(prompt), new_tokens, eos_token_ids=eos) for prompt in prompts]
-        loaded.engine.stepper.warm_up()  # a job's first steps take whatever shape the rows read so far give them
+        loaded.engine.warm_up()  # a job's first steps take whatever shape the rows read so far give them
         job_rates, engine_rates = [], []
         for turn in range(rounds + 1):  # the first fills the prefix cache for both
             engine_rates.append(_rate(update.token is not None for update in loaded.engine.stream(requests)))

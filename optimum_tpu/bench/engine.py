@@ -47,7 +47,7 @@ class Workloads:
 
     def throughput(self, job: Job) -> Result:
         if not job.is_even:
-            self._model._loaded.engine.stepper.warm_up()
+            self._model._loaded.engine.warm_up()
         ceiling = self._ceilings.generation(job)
         return Result(str(job), self._rate(job), "tokens/s", ceiling=ceiling, details=self._profile(job))
 

@@ -102,7 +102,7 @@ def compare_with_engine(
 
     settings = Settings(port=0, max_concurrent_requests=2 * load.clients)
     model, service = Model("bench", loaded, tokenizer, settings), Service(settings)
-    loaded.engine.stepper.warm_up()
+    loaded.engine.warm_up()
     _run_directly(model, load)  # so that every timed round finds the same prefixes in the cache
     direct, served = [], []
     service.open(model)

@@ -105,7 +105,7 @@ def _engine(
     yield Result("matrix rate", rates.flops_per_second / 1e9, "GFLOP/s")
     model = subject.ours()
     if runtime.platform != "cpu" and set(workloads) - {"one", "int8"}:
-        model._loaded.engine.stepper.warm_up()  # side by side, which is quicker than each shape as it is met
+        model._loaded.engine.warm_up()  # side by side, which is quicker than each shape as it is met
     measured = Workloads(model, rates, profiler)
     for name in workloads:
         if name in jobs:

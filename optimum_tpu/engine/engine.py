@@ -11,11 +11,13 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.request import Finish, Listener, NoTokenError, Request, Token, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Chunk, Sequence
 from optimum_tpu.engine.stepper import Draw, Stepper
 from optimum_tpu.errors import DeviceError
+from optimum_tpu.runtimes import refuse_a_fork
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +74,7 @@ class Engine:
 
         `listener` is called on the engine's thread, and must neither block nor take long.
         """
+        refuse_a_fork()
         sequences = []
         for index, request in enumerate(requests):
             self.limits.check(request)
@@ -106,6 +109,14 @@ class Engine:
                 yield update
         finally:
             self.cancel(handles)
+
+    def warm_up(self) -> None:
+        """Compiles and runs every program, so that no request waits for the compiler or is the first to need memory."""
+        programs = self.stepper.programs
+        programs.compile(programs.everything())
+        for requests in warm_up.batches(self.limits):
+            for _ in self.stream(requests):
+                pass
 
     def stats(self) -> Stats:
         scheduler = self._scheduler

@@ -66,10 +66,6 @@ class Stepper:
         self._sampler = Sampler(programs)
         self._has_state = False
 
-    def warm_up(self) -> None:
-        """Compiles every shape, so that no request waits for the compiler."""
-        self.programs.compile(self.programs.everything())
-
     def forward(self, chunks: list[Chunk]) -> None:
         limits = self.limits
         size = _bucket(sum(chunk.stop - chunk.start for chunk in chunks), limits.token_buckets)

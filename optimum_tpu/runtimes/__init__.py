@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from functools import cache
 from importlib import metadata
 
 from optimum_tpu.errors import DeviceError, UnsupportedError
@@ -16,6 +17,7 @@ _INSTALL_TORCH_XLA = 'run `pip install ".[torch-xla]"` in a clone of optimum-tpu
 
 def open_runtime(name: str | None, devices: int | None) -> Runtime:
     """Opens the first `devices` devices, or all of them."""
+    refuse_a_fork()
     hardware.prepare_libtpu()
     if (name or default_runtime()) == "torch_xla":
         if problem := _torch_xla_problem():
@@ -40,6 +42,20 @@ def open_hosts(name: str | None) -> Hosts | None:
     from optimum_tpu.runtimes.jax.devices import join_hosts
 
     return join_hosts()
+
+
+def refuse_a_fork() -> None:
+    """A forked child inherits the open devices without the threads that drive them, and would wait for ever."""
+    if _first_caller() != os.getpid():
+        raise DeviceError(
+            "this process was forked from one that had opened the devices, so it cannot use them: start it with "
+            '`multiprocessing.get_context("spawn")` and load the model there, or use threads, which share one model'
+        )
+
+
+@cache
+def _first_caller() -> int:
+    return os.getpid()
 
 
 def default_runtime() -> str:
