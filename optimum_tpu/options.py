@@ -48,6 +48,9 @@ class LoadOptions:
     cache_tokens: int | None = _option(
         "size of the KV cache (default: from free memory)", int, flag="max-batch-total-tokens"
     )
+    kernels: str | None = _option(
+        "portable uses no tuned kernel (default: auto, those that pass their check)", choices=("auto", "portable")
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

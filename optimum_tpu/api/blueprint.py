@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,17 @@ from typing import Any
 import torch
 
 from optimum_tpu.engine import memory
+from optimum_tpu.engine.kernel_check import check_kernels
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.stages import Stages
+from optimum_tpu.engine.verdicts import Verdict
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.graph import rotary, saved
 from optimum_tpu.graph.capture import capture
+from optimum_tpu.graph.kernel_layers import kernel_layers
 from optimum_tpu.graph.parts import Parts
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.runtimes.hosts import Hosts
 from optimum_tpu.runtimes.protocol import Platform, Runtime
 
 logger = logging.getLogger(__name__)
@@ -48,6 +52,7 @@ class Blueprint:
     parts: Parts
     context: int  # the longest sequence that the model allows
     memory: memory.Memory
+    verdicts: tuple[Verdict, ...] = ()  # on the tuned kernels, once they are checked
 
     @classmethod
     def of(cls, module: Any, runtime: Runtime, options: LoadOptions, context: int, edited: bool = False) -> "Blueprint":
@@ -60,7 +65,18 @@ class Blueprint:
             key = repr((type(module).__name__, module.config.to_json_string(use_diff=False), tensors, source))
             graph = saved.remembered(key, lambda: capture(module))
         parts = Parts.of(graph, runtime.devices, int8=options.quantize == "int8", aligned=runtime.platform == "tpu")
+        if options.kernels == "portable":
+            parts = parts.untuned(kernel_layers(parts.layers))
         return cls(runtime, options, parts, context, memory.measure(parts, runtime, options))
+
+    def with_checked_kernels(self, hosts: Hosts | None) -> "Blueprint":
+        """Tries the tuned kernels on the devices, and returns the blueprint without those that fail.
+
+        The limits stay those that were tried. They still fit, since no cache is smaller than the portable path's.
+        """
+        verdicts = check_kernels(kernel_layers(self.parts.layers), self.runtime, self.limits, hosts)
+        failed = [layer for layer, verdict in verdicts.items() if verdict.problem]
+        return replace(self, parts=self.parts.untuned(failed), verdicts=tuple(verdicts.values()))
 
     @cached_property
     def limits(self) -> Limits:

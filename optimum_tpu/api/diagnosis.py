@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,6 +14,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from optimum_tpu import __version__, disk_cache
+from optimum_tpu.engine import verdicts
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.runtimes import default_runtime, hardware, open_hosts, open_runtime
 from optimum_tpu.runtimes.protocol import Target
@@ -33,6 +35,7 @@ def diagnose(runtime_name: str | None) -> Iterator[Finding]:
     yield from versions(name)
     yield tpu()
     yield cache()
+    yield from kept_verdicts()
     try:
         runtime, hosts = open_runtime(name, None), open_hosts(name)
     except (OptimumTPUError, ImportError, RuntimeError) as error:  # the last two: jax and jaxlib do not match
@@ -100,9 +103,16 @@ def cache() -> Finding:
             "cache", f"{root} cannot be written ({error.strerror}): {disk_cache.VARIABLE} moves it", "warning"
         )
     sizes = {path: os.path.getsize(path) for path in root.glob("*/*") if path.is_file()}
-    graphs = sum(path.parent.name == "graphs" for path in sizes)
-    text = f"{root}: {graphs} graphs and {len(sizes) - graphs} programs in {sum(sizes.values()) / 1e6:,.0f} MB"
+    counts = Counter(path.parent.name for path in sizes)
+    programs = counts.total() - counts["graphs"] - counts[verdicts.FOLDER]
+    text = f"{root}: {counts['graphs']} graphs and {programs} programs in {sum(sizes.values()) / 1e6:,.0f} MB"
     return Finding("cache", f"{text}, {shutil.disk_usage(root).free / 1e9:,.0f} GB free")
+
+
+def kept_verdicts() -> Iterator[Finding]:
+    """What the check at load has found for the models that were loaded with this installation."""
+    for verdict in verdicts.all_kept():
+        yield Finding("kernels", f"at load on {verdict.device_kind}, {verdict}", "warning" if verdict.problem else "ok")
 
 
 def _version(package: str) -> str | None:

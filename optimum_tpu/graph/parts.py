@@ -1,12 +1,14 @@
 """Cuts one device's graph into what is computed at load, what runs for every token, and the head."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from math import prod
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.alignment import align
 from optimum_tpu.graph.fusion import fuse
 from optimum_tpu.graph.ir import Graph, Node, closed
+from optimum_tpu.graph.kernel_layers import KernelLayer, untuned
 from optimum_tpu.graph.quantize import quantize
 from optimum_tpu.graph.sharding import shard
 
@@ -30,6 +32,10 @@ class Parts:
         (logits,) = Graph((cut,), (logits,)).applied(b.reshape(hidden, cut.shape, cut.token_dim))
         layers = _starting_with(graph.inputs, b.reshape(cut, hidden.shape, 0))
         return cls(layers, _starting_with((hidden,), logits), parameters, captured.outputs[0].shape[1])
+
+    def untuned(self, layers: Collection[KernelLayer]) -> "Parts":
+        """Returns the parts with these layers held to the portable path."""
+        return replace(self, layers=untuned(self.layers, layers))
 
     @property
     def weight_bytes(self) -> int:

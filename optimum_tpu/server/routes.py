@@ -1,6 +1,7 @@
 """The routes. Each only says which translation its body gets."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
@@ -112,7 +113,7 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/info")
 async def info(request: Request) -> Json:
-    """The model and the server's limits."""
+    """The model, the server's limits, and the verdict on each tuned kernel."""
     model = _service(request).model
     settings, total = model.settings, model.engine.limits.max_total_tokens
     limits = "max_concurrent_requests max_best_of max_stop_sequences max_client_batch_size validation_workers"
@@ -123,6 +124,7 @@ async def info(request: Request) -> Json:
         "max_input_tokens": min(settings.max_input_tokens or total, total - 1),
         "max_total_tokens": total,
         **{name: getattr(settings, name) for name in limits.split()},
+        "kernels": [asdict(verdict) for verdict in model.loaded.blueprint.verdicts],
         "router": "optimum-tpu",
         "version": __version__,
         "sha": None,
