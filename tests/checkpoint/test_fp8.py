@@ -123,7 +123,7 @@ def test_fp4_experts_in_an_fp8_checkpoint_are_unpacked(save, load, tmp_path):
 @pytest.mark.parametrize(("model_type", "name"), [("llama", UP), ("mixtral", EXPERT)])
 @pytest.mark.parametrize("shape", [(3, 2), (6, 1), (4, 6), (24,), None])
 def test_scales_that_are_missing_or_fit_no_layout_are_named(save, load, tmp_path, model_type, name, shape):
-    save(reference(model_type, layers=1), (16, 16), [16, 16])  # 96 × 64 values have 6 × 4 scales
+    save(reference(model_type, layers=1), (16, 16), [16, 16])  # 96 by 64 values have 6 by 4 scales
     scale = f"{name}_scale_inv"
     edit_tensors(tmp_path / "fp8", lambda x: x.update({scale: torch.ones(shape)}) if shape else x.pop(scale))
     with pytest.raises(CheckpointError, match=name):
