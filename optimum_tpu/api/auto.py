@@ -7,6 +7,7 @@ from typing import Any
 
 from optimum_tpu.api import loading
 from optimum_tpu.api.model import Model
+from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.options import LoadOptions
 
@@ -44,6 +45,16 @@ def _only_options(keywords: dict[str, Any]) -> LoadOptions:
     return options
 
 
+def load_model(source: str | Repository, keywords: dict[str, Any]) -> Model:
+    """Does the work of `from_pretrained`, also for a repository whose commit is already chosen."""
+    keywords = dict(keywords)
+    config, generation_config = keywords.pop("config", None), keywords.pop("generation_config", None)
+    options, overrides = (_only_options(keywords), {}) if config else split_options(keywords)
+    model = Model(loading.load_pretrained(source, options, config, **overrides))
+    model.generation_config = copy.deepcopy(generation_config) or model.generation_config
+    return model
+
+
 class AutoModelForCausalLM:
     """Loads a causal language model onto the devices. Each method takes the fields of `LoadOptions` as keywords."""
 
@@ -54,11 +65,7 @@ class AutoModelForCausalLM:
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **keywords: Any) -> Model:
         """From the Hub or a folder, which may hold a LoRA adapter. Other keywords override the model's config."""
-        config, generation_config = keywords.pop("config", None), keywords.pop("generation_config", None)
-        options, overrides = (_only_options(keywords), {}) if config else split_options(keywords)
-        model = Model(loading.load_pretrained(os.fspath(pretrained_model_name_or_path), options, config, **overrides))
-        model.generation_config = copy.deepcopy(generation_config) or model.generation_config
-        return model
+        return load_model(os.fspath(pretrained_model_name_or_path), keywords)
 
     @classmethod
     def from_config(cls, config: Any, **keywords: Any) -> Model:

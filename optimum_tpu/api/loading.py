@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
+from transformers.dynamic_module_utils import get_cached_module_file
 
 from optimum_tpu.api import agreement
 from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.hub import Repository, explained
+from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
 from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.following import LeadingPrograms, follow
@@ -36,34 +37,54 @@ class Loaded:
     config: Any
     generation_config: GenerationConfig
     dtype: torch.dtype
+    commit: str | None = None  # of the config and the weights, if they came from the Hub
 
     def __str__(self) -> str:
         runtime, dtype = self.blueprint.runtime, self.blueprint.options.quantize or str(self.dtype).partition(".")[2]
         return f"{runtime.devices} × {runtime.device_kind} ({runtime.name}, {dtype})"
 
 
-def find_base(model_id: str, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
+def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
     """Where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
-    repository = Repository(model_id, options)
-    if (settings := repository.json(lora.CONFIG)) is None:
+    repository = Repository.of(model_id, options)
+    if repository.adapter_settings is None:
         return repository, None
-    adapter = lora.Adapter(repository, settings)
-    base_options = replace(options, revision=settings.get("revision"), subfolder=None)
-    return Repository(settings["base_model_name_or_path"], base_options), adapter
+    adapter = lora.Adapter(repository, repository.adapter_settings)
+    return repository.base, adapter
 
 
 def read_config(repository: Repository, **overrides: Any) -> Any:
-    options = repository.options
+    repository.find(CONFIG)  # transformers would not say why a download failed
     with explained(repository.model_id, "config"):
         config, unused = AutoConfig.from_pretrained(
             repository.model_id,
-            trust_remote_code=options.trust_remote_code,
+            trust_remote_code=repository.options.trust_remote_code,
             return_unused_kwargs=True,
-            **options.hub,
+            **repository.hub_keywords,
             **overrides,
         )
     if unknown := [name for name in overrides if name in unused]:
         raise InvalidInputError(f"`{unknown[0]}` is neither a load option nor a setting of {type(config).__name__}")
+    return config
+
+
+def _read_generation_config(repository: Repository, config: Any) -> GenerationConfig:
+    with explained(repository.model_id, "generation config"):
+        settings = repository.json("generation_config.json")
+        return GenerationConfig.from_dict(settings) if settings else GenerationConfig.from_model_config(config)
+
+
+def _with_pinned_code(repository: Repository, config: Any) -> Any:
+    """Returns a config that finds its model's own code in the commit's folder. By name it would get the latest."""
+    reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if not reference or not repository.options.trust_remote_code or repository.is_local:
+        return config
+    if "--" in reference or config.name_or_path != repository.model_id:  # the code is in another repository
+        return config
+    keywords = {name: value for name, value in repository.hub_keywords.items() if name != "subfolder"}
+    get_cached_module_file(repository.model_id, f"{reference.partition('.')[0]}.py", **keywords)
+    config = copy.deepcopy(config)
+    config.name_or_path = str(repository.folder)
     return config
 
 
@@ -72,6 +93,7 @@ def checkpoint_skeleton(
 ) -> tuple[Any, dict[str, list[str]]]:
     """The module, and the names of each of its parameters."""
     with explained(repository.model_id, "architecture"):
+        config = _with_pinned_code(repository, config)
         module = skeleton.from_config(config, dtype, repository.options.trust_remote_code)
     tied = tied_names(module)
     if adapter:
@@ -79,9 +101,10 @@ def checkpoint_skeleton(
     return module, tied
 
 
-def load_pretrained(model_id: str, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
+def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
     """`overrides` replace settings of the checkpoint's config."""
-    repository, adapter = find_base(model_id, options)
+    source = Repository.of(model_id, options)
+    repository, adapter = find_base(source, options)
     config = config or read_config(repository, **overrides)
     dequantizer(config)  # refuses what cannot be read
     runtime = open_runtime(options.runtime, options.tensor_parallel)
@@ -89,6 +112,7 @@ def load_pretrained(model_id: str, options: LoadOptions, config: Any = None, **o
     module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
     blueprint = _blueprint(module, runtime, options)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
+    generation = _read_generation_config(repository, config)
     files = TensorFiles(repository)
     weights = Weights(module, files, blueprint.parts.tensors, tied)
     if names := _names_to_untie(weights, options):
@@ -97,11 +121,10 @@ def load_pretrained(model_id: str, options: LoadOptions, config: Any = None, **o
             untie(module, name)
         blueprint = _blueprint(module, runtime, options)
         weights = Weights(module, files, blueprint.parts.tensors, tied)
-    with explained(repository.model_id, "generation config"):
-        settings = repository.json("generation_config.json")
-        generation = GenerationConfig.from_dict(settings) if settings else GenerationConfig.from_model_config(config)
+    repository.save_ref()
+    source.save_ref()
     read = partial(adapter.merged, weights.read) if adapter else weights.read
-    return _start(blueprint, config, generation, dtype, read)
+    return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit)
 
 
 def _names_to_untie(weights: Weights, options: LoadOptions) -> list[str]:

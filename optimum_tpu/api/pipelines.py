@@ -7,9 +7,10 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from optimum_tpu.api.auto import AutoModelForCausalLM, split_options
+from optimum_tpu.api.auto import AutoModelForCausalLM, load_model, split_options
 from optimum_tpu.api.model import Model
 from optimum_tpu.api.tokenizer import load_tokenizer
+from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.options import LoadOptions
 
@@ -34,15 +35,24 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         name: keywords.pop(name) for name in names if name in keywords
     }
     options, _ = split_options(loading)
-    source = os.fspath(model) if isinstance(model, (str, os.PathLike)) else model.config.name_or_path
+    source = _source(model, options)
     if isinstance(tokenizer, (str, os.PathLike)):
         tokenizer = load_tokenizer(os.fspath(tokenizer), replace(options, revision=None, subfolder=None))
     elif tokenizer is None:
-        if not source:
+        if not source.model_id:
             raise InvalidInputError("`pipeline` needs a `tokenizer`, since the model came from no checkpoint")
         tokenizer = load_tokenizer(source, options)
     if isinstance(model, (str, os.PathLike)):
-        model = AutoModelForCausalLM.from_pretrained(model, **loading)
+        model = load_model(source, loading)
     elif not isinstance(model, Model):
         model = AutoModelForCausalLM.from_model(model, **loading)
     return TextGenerationPipeline(model=model, tokenizer=tokenizer, task="text-generation", device="cpu", **keywords)
+
+
+def _source(model: Any, options: LoadOptions) -> Repository:
+    """Returns the checkpoint that `model` names, or that it was loaded from."""
+    if isinstance(model, (str, os.PathLike)):
+        return Repository(os.fspath(model), options)
+    if isinstance(model, Model):
+        options = replace(options, revision=options.revision or model._loaded.commit)
+    return Repository(model.config.name_or_path, options)

@@ -18,6 +18,7 @@ from optimum_tpu.batch.output import Output
 from optimum_tpu.batch.records import Record
 from optimum_tpu.batch.runner import Result, Runner
 from optimum_tpu.batch.settings import Settings
+from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
 
@@ -33,7 +34,8 @@ class Job:
         if is_follower(options):  # the output is the first host's alone
             load_pretrained(model_id, options)  # does not return
         self._inputs, self._settings = inputs, settings
-        manifest = Manifest.of(model_id, options, inputs, settings)
+        self.repository = Repository(model_id, options)  # to be opened, so that the manifest names what runs
+        manifest = Manifest.of(self.repository, options, inputs, settings)
         self.output = Output(Path(output), manifest, [input.path for input in inputs])
         self.total = len(range(settings.shard[0], manifest.rows, settings.shard[1]))
 
@@ -86,22 +88,24 @@ def run_batch(
         raise InvalidInputError("`output` needs a model id and input files, to tell whether it may be resumed")
     with closing(Job(os.fspath(model), options, files, settings, output)) as job:
         if not job.finished:
-            with opened(model, options, settings) as (loaded, tokenizer):
+            with opened(job.repository, options, settings) as (loaded, tokenizer):
                 yield from job.run(loaded, tokenizer)
 
 
 @contextmanager
 def opened(
-    model: File | Model, options: LoadOptions, settings: Settings, tokenizer: Any = None
+    model: File | Repository | Model, options: LoadOptions, settings: Settings, tokenizer: Any = None
 ) -> Iterator[tuple[Loaded, Tokenizer]]:
     """A model that is loaded here is closed here."""
-    tokenizer = Tokenizer(tokenizer) if isinstance(model, Model) else Tokenizer.load(os.fspath(model), options)
+    if isinstance(model, str | os.PathLike):
+        model = Repository(os.fspath(model), options)
+    tokenizer = Tokenizer(tokenizer) if isinstance(model, Model) else Tokenizer.load(model, options)
     if settings.chat:  # one error now, and not one for each row
         tokenizer.render_chat([{"role": "user", "content": ""}])
     if isinstance(model, Model):
         yield replace(model._loaded, generation_config=model.generation_config), tokenizer
         return
-    loaded = load_pretrained(os.fspath(model), options)
+    loaded = load_pretrained(model, options)
     with closing(loaded.engine):
         yield loaded, tokenizer
 

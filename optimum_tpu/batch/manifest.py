@@ -36,10 +36,13 @@ class Manifest:
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, model_id: str, options: LoadOptions, inputs: Sequence[Input], settings: Settings) -> "Manifest":
-        base, adapter = find_base(model_id, options)
-        marks = [_fingerprint(Repository(model_id, options), lora.CONFIG)] if adapter else []
-        model = {"name": model_id, "fingerprint": "+".join([*marks, _fingerprint(base, "config.json")])}
+    def of(
+        cls, model_id: str | Repository, options: LoadOptions, inputs: Sequence[Input], settings: Settings
+    ) -> "Manifest":
+        repository = Repository.of(model_id, options)
+        base, adapter = find_base(repository, options)
+        marks = [_fingerprint(repository, lora.CONFIG)] if adapter else []
+        model = {"name": repository.model_id, "fingerprint": "+".join([*marks, _fingerprint(base, "config.json")])}
         files = [{"name": str(x.path), "format": x.format, "rows": x.rows, "sha256": x.sha256} for x in inputs]
         chosen = {name: value for name in _DECISIVE_OPTIONS if (value := getattr(options, name)) not in (None, "auto")}
         return cls(model, files, json.loads(json.dumps(settings.chosen() | chosen)))
@@ -85,8 +88,8 @@ def _fingerprint(repository: Repository, config: str) -> str:
     """The commit of a model on the Hub. For a folder, a digest of its files."""
     if (path := repository.find(config)) is None:
         raise CheckpointError(f"cannot find the {config} of {repository.model_id}: check the name and the connection")
-    if not repository.is_local:
-        return path.parents[len(Path(repository.options.subfolder or "").parts)].name  # snapshots/COMMIT/
+    if repository.commit:
+        return repository.commit
     digest = hashlib.sha256()
     with explained(repository.model_id, "files"):
         for file in sorted({file for pattern in _MODEL_FILES for file in path.parent.glob(pattern) if file.is_file()}):

@@ -16,12 +16,16 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def locate(repository: Repository, candidates: Collection[str] = MODEL_FILES) -> str | dict[str, str]:
     """The one weight file, or the file of each tensor as an index lists them."""
-    for name in candidates:
-        if repository.size(name) is not None:
-            return name
-        if (index := repository.json(f"{name}.index.json")) is not None:
+    names = [name for candidate in candidates for name in (candidate, f"{candidate}.index.json")]
+    if not repository.is_online:  # whichever form is cached will do
+        names = [name for name in names if repository.on_disk(name)] or names
+    for name in names:
+        if name in candidates:
+            if repository.size(name) is not None:
+                return name
+        elif (index := repository.json(name)) is not None:
             if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-                raise CheckpointError(f"{name}.index.json of {repository.model_id} has no weight_map")
+                raise CheckpointError(f"{name} of {repository.model_id} has no weight_map")
             return index["weight_map"]
     raise CheckpointError(
         f"{repository.model_id} has no weights: neither {' nor '.join(candidates)}, nor an index of them"

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.hub import Repository
+from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, Repository
 from optimum_tpu.checkpoint.weights import untie
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
 _PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 # Settings under which an adapter is more than a sum of tensors.
 _REFUSED = (

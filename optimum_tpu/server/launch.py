@@ -14,7 +14,6 @@ import uvicorn
 
 from optimum_tpu.api.loading import load_pretrained
 from optimum_tpu.api.tokenizer import Tokenizer
-from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request
@@ -74,24 +73,26 @@ def in_background(service: Service) -> Iterator[str]:
 
 
 def _load(model_id: str, options: LoadOptions, settings: Settings) -> Model:
-    tokenizer = Tokenizer.load(model_id, options)
-    loaded = load_pretrained(model_id, options)
+    repository = Repository(model_id, options)
+    tokenizer = Tokenizer.load(repository, options)
+    loaded = load_pretrained(repository, options)
     limits = loaded.engine.limits
     sizes = limits.max_total_tokens, limits.max_batch_size, limits.cache_tokens
     logger.info("Loaded %s on %s: sequences of %d tokens, %d at once, a cache of %d", model_id, loaded, *sizes)
     if not settings.skip_warmup:
         loaded.engine.stepper.warm_up()
         list(loaded.engine.stream([Request([0], 1)]))  # allocates the cache, and shows that a step runs
-    model = Model(model_id, loaded, tokenizer, settings, _commit(Repository(model_id, options)))
+    model = Model(model_id, loaded, tokenizer, settings, _commit(repository))
     gc.collect()
     gc.freeze()  # or every full collection walks the frameworks' million objects, and all streams pause for it
     return model
 
 
 def _commit(repository: Repository) -> str | None:
-    """The Hub's cache keeps the files of each commit in a folder of its name."""
-    path = repository.find("config.json") or repository.find(lora.CONFIG)
-    match = re.search(r"/snapshots/([0-9a-f]{40})/", str(path))
+    """Returns the model's commit. A folder has one too if it lies in the Hub's cache."""
+    if not repository.is_local:
+        return repository.commit
+    match = re.search(r"/snapshots/([0-9a-f]{40})/", f"{repository.folder}/")
     return match[1] if match else None
 
 
