@@ -16,7 +16,6 @@ from optimum_tpu.api.loading import load_pretrained
 from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.engine.engine import Engine
-from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.app import create_app
@@ -80,8 +79,7 @@ def _load(model_id: str, options: LoadOptions, settings: Settings) -> Model:
     sizes = limits.max_total_tokens, limits.max_batch_size, limits.cache_tokens
     logger.info("Loaded %s on %s: sequences of %d tokens, %d at once, a cache of %d", model_id, loaded, *sizes)
     if not settings.skip_warmup:
-        loaded.engine.stepper.warm_up()
-        list(loaded.engine.stream([Request([0], 1)]))  # allocates the cache, and shows that a step runs
+        loaded.engine.warm_up()
     model = Model(model_id, loaded, tokenizer, settings, _commit(repository))
     gc.collect()
     gc.freeze()  # or every full collection walks the frameworks' million objects, and all streams pause for it
