@@ -1,7 +1,9 @@
 """Compiles each stage once, and runs stages on the named arrays that live on the devices."""
 
+import ctypes
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -87,3 +89,10 @@ class Programs:
     def close(self) -> None:
         self.arrays, self._uploads = {}, {}
         self._compiled.clear()
+        _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what the compiler's threads have freed, and the next model's threads take more beside it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -47,6 +47,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
 
     with _TRACING, torch.no_grad():
         traced = make_fx(torch.func.functionalize(marked), _decompositions(), tracing_mode="symbolic")(*examples)
+    shapes.fake_tensor_cache.clear()  # PyTorch's own caches keep `shapes` alive
     graph = _Translator(traced, inputs).translate()
     if shapes.guards:
         raise UnsupportedError(f"its code branches on the number of tokens ({shapes.guards[0].expr})")
