@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     with closing(Job(args.model_id, options, inputs, settings, args.output)) as job:
         earlier = job.output.rows
         if not job.finished:
-            with opened(args.model_id, options, settings) as model, closing(job.run(*model)) as results:
+            with opened(job.repository, options, settings) as model, closing(job.run(*model)) as results:
                 _follow(results, earlier, job.total)
     output = job.output
     summary = f"{output.rows} rows are in {output.path}" + (f", {earlier} from an earlier run" if earlier else "")

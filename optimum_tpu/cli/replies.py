@@ -7,6 +7,7 @@ from contextlib import closing
 from optimum_tpu.api.defaults import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
 from optimum_tpu.api.loading import load_pretrained
 from optimum_tpu.api.tokenizer import Tokenizer
+from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.cli.arguments import load_options
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.engine.text import Detokenizer
@@ -19,10 +20,11 @@ class Replier:
         self._sampling = {name: value for name, value in given.items() if value is not None}
         self._max_new_tokens = args.max_new_tokens
         Sampling(**self._sampling)  # a bad flag is refused before the model loads, and so is a model that cannot chat
-        self.tokenizer = Tokenizer.load(args.model_id, options)
+        repository = Repository(args.model_id, options)
+        self.tokenizer = Tokenizer.load(repository, options)
         if chat:
             self.tokenizer.render_chat([{"role": "user", "content": ""}])
-        self.loaded = load_pretrained(args.model_id, options)
+        self.loaded = load_pretrained(repository, options)
 
     def reply(self, prompt: list[int]) -> tuple[str, list[float]]:
         """Returns the text, and when each token arrived."""

@@ -257,7 +257,7 @@ def test_retries_end_in_an_error_with_the_status(hub, load, status):
     assert 1 < len(hub.requests) < 10
 
 
-@pytest.mark.parametrize("entry", ["pipeline", "serve", "run_batch"])
+@pytest.mark.parametrize("entry", ["pipeline", "serve", "generate", "batch", "run_batch"])
 @pytest.mark.parametrize("model_id", ["test/model", "test/adapter"])
 def test_every_file_comes_from_one_commit_though_the_branch_moves(hub, adapted, start, folder, entry, model_id):
     commit = move_main_after_the_first_request(hub, folder)
