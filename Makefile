@@ -6,7 +6,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 # It pins a huggingface_hub that is long gone, and works with today's.
 TGI_CLIENT = .uv/bin/uv pip install --quiet --python $(1) --no-deps text-generation==0.7.0
 
-.PHONY: run serve lint test test-long test-torch-xla test-tpu test-oldest test-newest docs
+.PHONY: run serve lint test test-long test-tpu-path test-torch-xla test-tpu test-oldest test-newest docs
 
 run: .venv/installed
 	$(BIN)/optimum-tpu generate $(ARGS)
@@ -26,8 +26,12 @@ test: .venv/dev-installed
 test-long: .venv/dev-installed
 	$(BIN)/python $(PYTEST) -m long $(ARGS)
 
+test-tpu-path: .venv/dev-installed
+	$(BIN)/python $(PYTEST) tests/tpu_path $(ARGS)
+
 test-tpu: .venv/dev-installed
-	$(BIN)/python -m pytest -q --platform tpu -m '' tests/api/test_parity.py tests/runtimes/test_kernels.py $(ARGS)
+	$(BIN)/python -m pytest -q --platform tpu -m '' tests/api/test_parity.py tests/engine \
+		tests/runtimes/test_kernels.py tests/runtimes/test_operators.py $(ARGS)
 
 test-torch-xla: .venv-torch-xla/installed
 	scripts/test-torch-xla .venv-torch-xla/bin/python $(ARGS)

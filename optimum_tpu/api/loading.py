@@ -206,7 +206,9 @@ def _start(
     random: RandomMatrices | None = None,
 ) -> Loaded:
     """On a follower this does not return: the program ends here, when the first host's does."""
-    runtime, stages, hosts = blueprint.runtime, blueprint.stages, open_hosts(blueprint.options.runtime)
+    hosts = open_hosts(blueprint.options.runtime)
+    blueprint = blueprint.with_checked_kernels(hosts)  # while the devices' memory is still free
+    runtime, stages = blueprint.runtime, blueprint.stages
     if hosts and not random:
         agreement.compare_weights(blueprint, read, hosts)
     parameters = place_parameters(blueprint.parts.parameters | stages.constants, runtime, read, random)

@@ -7,13 +7,15 @@ import pytest
 import transformers
 
 from optimum_tpu.bench.shapes import shape_config
-from optimum_tpu.engine.stages import SAMPLER
+from optimum_tpu.runtimes.jax.absent import has_compiler
 from tests.architectures.families import FAMILIES, real_width_config
 from tests.models import REAL_MODELS
-from tests.runtimes.audit import Compiled, blueprint_for
+from tests.runtimes.compiled import Compiled
+from tests.tpu_path import audit
+from tests.tpu_path.audit import BUCKETS, blueprint_for
 
 long = pytest.mark.long
-BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs libtpu")
 
 
 @pytest.fixture(autouse=True)
@@ -32,10 +34,8 @@ def audited(blueprint, tokens):
 
 def audit_llama(shape, layers, tpu, tokens, **options):
     blueprint = blueprint_for(shape_config(shape, num_hidden_layers=layers), tpu, **options)
-    assert blueprint.limits.token_buckets == BUCKETS
     step = audited(blueprint, tokens)
-    assert step.count("custom-call", "ragged_paged_attention") == layers
-    assert step.collectives() == {"all-reduce": 2 * layers + 1}  # and one for the embedding
+    audit.dense_step(step, layers)
     return step
 
 
@@ -47,11 +47,11 @@ def test_two_layers_of_llama_8b_on_v5e():
 @pytest.mark.parametrize("tokens", [BUCKETS[0], BUCKETS[-1]])
 def test_all_of_llama_8b_on_v5e(tokens):
     step = audit_llama("llama-8b", 32, "v5e-8", tokens)
-    # Only the rows that may decode are scattered one by one. A prompt's are written a page at a time.
+    # The rows that decode are scattered 16 at a time. A prompt's are written a page at a time.
     scattered = re.findall(
         r"\(param\S+ bf16\[\d+,256,2,128\], param\S+ s32\[(\d+)[^\n]*\n(?:  .*\n)*?  ROOT %scatter", step.text
     )
-    assert scattered and set(scattered) == {str(min(tokens, 256))}
+    assert scattered and set(scattered) == {"16"}
 
 
 @long
@@ -77,8 +77,7 @@ def test_narrow_heads_on_one_chip(model_id, tokens):
     config = transformers.AutoConfig.from_pretrained(model_id)
     config.num_hidden_layers = 2
     blueprint = blueprint_for(config, "v5e-1")
-    step = audited(blueprint, tokens)
-    assert step.count("custom-call", "ragged_paged_attention") == 2 and not step.collectives()
+    audit.dense_step(audited(blueprint, tokens), 2)
     assert Compiled(blueprint, "head", 1).copies() == []
 
 
@@ -86,22 +85,15 @@ def test_narrow_heads_on_one_chip(model_id, tokens):
 @pytest.mark.parametrize("tpu", ["v5e-8", "v6e-4"])
 def test_greedy_gathers_no_logits_and_the_sampler_needs_few_collectives(tpu):
     blueprint = blueprint_for(shape_config("llama-8b", num_hidden_layers=1), tpu)
-    rows = blueprint.limits.row_buckets[1]
-    head = Compiled(blueprint, "head", rows)
-    assert head.copies() == [] and head.collectives().total() == 1
-    assert head.largest_collective() < blueprint.stages.width
-    stages = [head, *(Compiled(blueprint, name, rows) for name in SAMPLER)]
-    assert sum(stage.collectives().total() for stage in stages) < 5
+    assert Compiled(blueprint, "head", blueprint.limits.row_buckets[1]).copies() == []
+    audit.sampler(Compiled, blueprint)
 
 
 @long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_at_its_real_width(family):
     blueprint = blueprint_for(real_width_config(family), "v5e-8")
-    step = audited(blueprint, 16)
-    assert step.count("custom-call", "ragged_paged_attention") == (
-        0 if family in ("gpt-oss", "Gemma", "DeepSeek V3") else 2
-    )
+    audit.family_step(audited(blueprint, 16), family)
     assert Compiled(blueprint, "head", 8).copies() == []
 
 

@@ -4,30 +4,15 @@ import re
 from collections import Counter
 from math import prod
 
-import pytest
-
-from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
-from optimum_tpu.graph import skeleton
-from optimum_tpu.options import LoadOptions
-from optimum_tpu.runtimes.slices import Slice
-
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)$")
 _ARRAY = re.compile(r"\w+\[([\d,]*)\](\{[^}]*\})?")
 _MOVES = ("copy", "copy-done", "transpose", "convert", "all-gather", "all-gather-done")
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
 
 
-def blueprint_for(config, tpu, **options):
-    pytest.importorskip("libtpu")
-    from optimum_tpu.runtimes.jax.absent import AbsentSlice
-
-    options = LoadOptions(**options)
-    module = skeleton.from_config(config, choose_dtype(config, options, "tpu"))
-    return Blueprint.of(module, AbsentSlice(Slice.named(tpu)), options, choose_context(module, options))
-
-
 class Compiled:
     def __init__(self, blueprint, stage, size):
+        self.blueprint, self.size = blueprint, size
         self.graph = blueprint.stages.build(stage, size).graph
         self.program = blueprint.runtime.compiler().compile(self.graph)
         self.text = self.program.as_text()
@@ -42,6 +27,9 @@ class Compiled:
 
     def count(self, op, having=""):
         return sum(kind in (op, f"{op}-start") and having in rest for _, _, kind, rest in self.instructions)
+
+    def attention_kernels(self):
+        return self.count("custom-call", "ragged_paged_attention")
 
     def collectives(self):
         everywhere = [kind.removesuffix("-start") for body in self.bodies.values() for _, _, kind, _ in body]

@@ -1,0 +1,44 @@
+"""What the engine's programs for a TPU must be like, whether they are `Lowered` by JAX or `Compiled` by libtpu."""
+
+from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
+from optimum_tpu.engine.stages import SAMPLER
+from optimum_tpu.graph import skeleton
+from optimum_tpu.options import LoadOptions
+from optimum_tpu.runtimes.jax.absent import AbsentSlice
+from optimum_tpu.runtimes.slices import Slice
+
+BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+_NO_KERNEL = ("gpt-oss", "Gemma", "DeepSeek V3")  # on a v5e-8: sinks, or several wide heads on a chip
+
+
+def blueprint_for(config, tpu, **options):
+    options = LoadOptions(**options)
+    module = skeleton.from_config(config, choose_dtype(config, options, "tpu"))
+    return Blueprint.of(module, AbsentSlice(Slice.named(tpu)), options, choose_context(module, options))
+
+
+def _step(step, layers_with_a_kernel):
+    launches = 2 if step.size > 256 else 1  # a large step's decodes and prompts take different blocks
+    assert step.attention_kernels() == layers_with_a_kernel * launches, "the kernel in every layer"
+    assert step.updates_caches_in_place(), "the cache donated"
+
+
+def dense_step(step, layers):
+    """Attention and the feed-forward block each end in one sum between the devices, and so does the embedding."""
+    assert step.blueprint.limits.token_buckets == BUCKETS
+    _step(step, layers)
+    planned = {"all-reduce": 2 * layers + 1} if step.blueprint.runtime.devices > 1 else {}
+    assert step.collectives() == planned, "the planned collectives"
+
+
+def family_step(step, family):
+    _step(step, 0 if family in _NO_KERNEL else 2)
+
+
+def sampler(program, blueprint):
+    """Greedy decoding gathers no logits, and sampling needs few collectives. `program` is one of the two classes."""
+    rows = blueprint.limits.row_buckets[1]
+    head = program(blueprint, "head", rows)
+    assert head.collectives().total() == 1 and head.largest_collective() < blueprint.stages.width
+    stages = [head, *(program(blueprint, name, rows) for name in SAMPLER)]
+    assert sum(stage.collectives().total() for stage in stages) < 5
