@@ -2,6 +2,8 @@
 
 import pytest
 
+from optimum_tpu import disk_cache
+from optimum_tpu.api import loading
 from tests.tpu_path import interpreter
 
 
@@ -11,3 +13,11 @@ def launches(monkeypatch):
     launches = interpreter.patch(monkeypatch)
     yield launches
     assert not any(launch.races_found for launch in launches)
+
+
+@pytest.fixture
+def on_a_tpu(launches, monkeypatch, tmp_path):
+    """Loading takes CPU devices for a TPU's, and starts with no verdict kept."""
+    monkeypatch.setattr(loading, "open_runtime", lambda name, devices: interpreter.InterpretedTpu(devices))
+    loading.open_hosts("jax")  # which fixes the folder of JAX's programs while that is still the suite's
+    monkeypatch.setenv(disk_cache.VARIABLE, str(tmp_path))

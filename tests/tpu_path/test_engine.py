@@ -1,0 +1,59 @@
+"""The whole engine on its TPU path gives transformers' tokens: the check at load, the kernel, writes by page, padding."""
+
+import pytest
+import torch
+
+from optimum_tpu import AutoModelForCausalLM
+from optimum_tpu.engine.request import Request
+from tests.engine.running import engine_of, tokens_of
+from tests.models import logit_error, padded, prompts, reference
+
+pytestmark = pytest.mark.usefixtures("on_a_tpu")
+LIMITS = {"max_step_tokens": 32, "max_batch_size": 4, "max_total_tokens": 160, "cache_tokens": 1024}
+
+
+def load(module, launches, **options):
+    """Every tuned kernel must pass its check, or the portable path would answer for it."""
+    model = AutoModelForCausalLM.from_model(module, runtime="jax", **LIMITS | options)
+    verdicts = model._loaded.blueprint.verdicts
+    assert verdicts and not any(verdict.problem for verdict in verdicts)
+    assert not any(launch.races_found for launch in launches)
+    launches.clear()
+    return model
+
+
+def greedy(module, prompt, new):
+    return module.generate(**padded([prompt]), max_new_tokens=new, eos_token_id=None)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_batch_that_is_prefilled_in_chunks_and_decodes_into_a_new_page(llama, launches, devices):
+    model, rows = load(llama, launches, tensor_parallel=devices), prompts(3, 126, 21)
+    assert engine_of(model).limits.page_size == 128
+    assert tokens_of(model, [Request(row, 5) for row in rows]) == [greedy(llama, row, 5) for row in rows]
+    assert launches
+
+
+def test_a_large_step_of_decodes_and_prompts_and_then_a_cached_prefix(launches):
+    module = reference("llama", layers=1, max_position_embeddings=512)
+    model = load(module, launches, tensor_parallel=1, max_step_tokens=272, max_total_tokens=400, cache_tokens=2048)
+    rows = prompts(2, 5, 330, 250)
+    assert tokens_of(model, [Request(row, 3) for row in rows]) == [greedy(module, row, 3) for row in rows]
+    again = [*rows[2][:300], 7]
+    assert tokens_of(model, [Request(again, 2)]) == [greedy(module, again, 2)]
+    assert engine_of(model).stats().prefix_hit_tokens == 256 and launches
+
+
+@pytest.mark.parametrize(("model_type", "devices"), [("gemma2", 1), ("mixtral", 2)])
+def test_logits_with_a_window_and_a_cap_or_with_experts(model_type, devices, launches):
+    """Padding comes out of the kernel as NaN, which must reach no real token through the experts."""
+    module = reference(model_type)
+    model = load(module, launches, tensor_parallel=devices, max_step_tokens=16, max_total_tokens=32)
+    assert logit_error(model, module, steps=2) < 1e-5 and launches
+
+
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(llama, launches):
+    ids = padded(prompts(30))["input_ids"]
+    exact, theirs = llama(ids).logits, reference("llama").to(torch.bfloat16)(ids).logits
+    ours = load(llama, launches, tensor_parallel=1, dtype="bfloat16", max_total_tokens=32)(ids).logits
+    assert 0 < (ours - exact).square().mean() < 1.5 * (theirs - exact).square().mean() and launches
