@@ -10,8 +10,8 @@ from tests.models import REAL_MODELS, logit_error, padded, prompts, reference
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 
 
-def test_logits_equal_the_reference(model, llama):
-    assert logit_error(model, llama) < 1e-5
+def test_logits_equal_the_reference(model, llama, rounding):
+    assert logit_error(model, llama) < rounding
 
 
 def test_each_row_of_a_left_padded_batch_equals_its_solo_run(model, llama):
@@ -24,11 +24,11 @@ def test_each_row_of_a_left_padded_batch_equals_its_solo_run(model, llama):
 
 
 @pytest.mark.parametrize("devices", [2, 4, 8])
-def test_sharded_equals_whole_when_nothing_divides(accelerate, devices):
+def test_sharded_equals_whole_when_nothing_divides(accelerate, devices, rounding):
     sizes = {"hidden_size": 112, "num_attention_heads": 14, "head_dim": 8, "intermediate_size": 99, "vocab_size": 1003}
     module = reference("llama", **sizes)
     model, batch = accelerate(module, tensor_parallel=devices), padded(prompts(4, 11))
-    assert logit_error(model, module) < 1e-5
+    assert logit_error(model, module) < rounding
     assert torch.equal(model.generate(**batch, **GREEDY), module.generate(**batch, **GREEDY))
 
 

@@ -7,11 +7,14 @@ import torch
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM
+from optimum_tpu.bench.shapes import shape_config
 from optimum_tpu.graph.parts import Parts
-from tests.models import REAL_MODELS, logit_error, padded, prompts, reference
+from tests.models import REAL_MODELS, logit_error, padded, prompts, reference, small_config
+from tests.tpu_path.audit import blueprint_for
 
 ONE_BUCKET = {"max_step_tokens": 4}
 LENGTHS = (6, 8, 9, 21)
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def test_a_window_gives_reference_logits_at_every_step(accelerate):
@@ -58,6 +61,25 @@ def test_int8_equals_transformers_on_rounded_weights_experts_included(accelerate
     assert logit_error(model, rounded(module), LENGTHS) < 1e-5
     experts = [node.inputs[1] for node in model._loaded.blueprint.parts.layers.body if node.op == "grouped_linear"]
     assert [(node.op, node.dtype) for node in experts] == [("input", torch.int8)] * 2
+
+
+def products(config):
+    """The shape and type of each dense matrix of the layers, under int8."""
+    layers = blueprint_for(config, "v5e-1", quantize="int8").parts.layers
+    return [(node.inputs[1].shape, node.inputs[1].dtype) for node in layers.body if node.op == "linear"]
+
+
+def test_int8_rounds_and_fuses_keys_and_values_however_narrow():
+    matrices = products(shape_config("llama-70b", num_hidden_layers=1))
+    assert matrices[0] == ((8192 + 2 * 1024, 8192), torch.int8) and {dtype for _, dtype in matrices} == {torch.int8}
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3"])
+def test_int8_spares_just_the_routers_however_wide(model_type):
+    config = small_config(model_type)
+    config = small_config(model_type, **{name: 24 for name in EXPERT_COUNTS if name in vars(config)})
+    spared = {shape for shape, dtype in products(config) if dtype != torch.int8}
+    assert spared == {(24, 64)}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -143,7 +143,9 @@ def test_the_compiler_has_the_last_word(wide, monkeypatch):
     assert planner.estimate(choice).fits and "12.00 GiB for temporaries" in planner.compile(choice).problem
 
 
-def test_without_the_compiler_the_answer_is_the_same_and_says_that_nothing_was_compiled(plan, wide, monkeypatch, capsys):
+def test_without_the_compiler_the_answer_is_the_same_and_says_that_nothing_was_compiled(
+    plan, wide, monkeypatch, capsys
+):
     monkeypatch.setattr(absent, "find_spec", lambda name: None)
     report = plan(wide, "v6e-4", *SMALL)
     assert report["fits"] and not report["compiled"] and report == plan(wide, "v6e-4", "--skip-compile", *SMALL)
@@ -154,7 +156,7 @@ def test_without_the_compiler_the_answer_is_the_same_and_says_that_nothing_was_c
 def test_planning_many_slices_for_long_rope_gives_the_length_that_loading_allows(plan, tmp_path, caplog):
     factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "original_max_position_embeddings": 4096}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    sizes = {"num_hidden_layers": 1, "intermediate_size": 2**20, "max_position_embeddings": 131072}
+    sizes = {"num_hidden_layers": 8, "intermediate_size": 2**17, "max_position_embeddings": 131072}
     transformers.Phi3Config(rope_parameters=rope, **sizes).save_pretrained(tmp_path)
     alternatives = plan(tmp_path, "v5e-1", *SMALL)["alternatives"]
     assert [x["max_total_tokens"] for x in alternatives] == [4096, 4096]

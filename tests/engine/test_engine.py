@@ -31,7 +31,7 @@ def greedy_reference(llama, prompt, new):
     return llama.generate(**padded([prompt]), max_new_tokens=new, eos_token_id=None)[0, len(prompt) :].tolist()
 
 
-def test_preemption_changes_no_token_and_no_logprob(model, cramped):
+def test_preemption_changes_no_token_and_no_logprob(model, cramped, rounding):
     requests = [
         Request(prompt, 30, Sampling(seed=i, **PENALISED) if i % 2 else Sampling(), logprobs=1)
         for i, prompt in enumerate(prompts(14, 15, 9, 30, 3))
@@ -41,7 +41,7 @@ def test_preemption_changes_no_token_and_no_logprob(model, cramped):
     assert engine_of(cramped).stats().preemptions >= before + 3
     for ours, theirs in zip(disturbed, calm):
         assert [(x.token.id, x.finish) for x in ours] == [(x.token.id, x.finish) for x in theirs]
-        assert [x.token.logprob for x in ours] == pytest.approx([x.token.logprob for x in theirs], abs=1e-4)
+        assert [x.token.logprob for x in ours] == pytest.approx([x.token.logprob for x in theirs], abs=10 * rounding)
 
 
 def test_the_limit_itself_is_served_and_one_more_is_refused_at_once(cramped, llama):
@@ -52,7 +52,7 @@ def test_the_limit_itself_is_served_and_one_more_is_refused_at_once(cramped, lla
 
 
 @pytest.mark.parametrize("max_batch_size", [1, 3])
-def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama, monkeypatch, max_batch_size):
+def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama, monkeypatch, max_batch_size, rounding):
     """The second prompt starts on the cache's last page, which is where XLA would clamp a stray write to."""
     traced = []
 
@@ -66,7 +66,7 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
     for row, updates in zip(rows, updates_of(model, [Request(row, 6, logprobs=1) for row in rows])):
         tokens = [update.token.id for update in updates]
         expected = llama(torch.tensor([row + tokens])).logits[0, len(row) - 1 : -1].log_softmax(1)[range(6), tokens]
-        assert [update.token.logprob for update in updates] == pytest.approx(expected.tolist(), abs=1e-4)
+        assert [update.token.logprob for update in updates] == pytest.approx(expected.tolist(), abs=10 * rounding)
     assert max(traced) == 32
 
 
@@ -96,7 +96,7 @@ def test_nan_in_free_pages_and_padding_rows_reaches_no_live_row(accelerate, llam
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 33])
-def test_a_prompt_scored_twice_has_complete_logprobs_despite_the_prefix_cache(model, llama, length):
+def test_a_prompt_scored_twice_has_complete_logprobs_despite_the_prefix_cache(model, llama, length, rounding):
     (prompt,) = prompts(length, seed=length)
     expected = llama(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)
     for _ in range(2):
@@ -104,16 +104,18 @@ def test_a_prompt_scored_twice_has_complete_logprobs_despite_the_prefix_cache(mo
         first, *scored = update.prompt
         assert [token.id for token in update.prompt] == prompt and first.logprob is None
         for token, row in zip(scored, expected, strict=True):
-            assert token.logprob == pytest.approx(float(row[token.id]), abs=1e-4)
-            assert dict(token.top) == pytest.approx(dict(zip(*(x.tolist() for x in row.topk(3)[::-1]))), abs=1e-4)
+            assert token.logprob == pytest.approx(float(row[token.id]), abs=10 * rounding)
+            assert dict(token.top) == pytest.approx(
+                dict(zip(*(x.tolist() for x in row.topk(3)[::-1]))), abs=10 * rounding
+            )
 
 
-def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate):
+def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate, rounding):
     module = reference("llama", layers=1, vocab_size=150_000)
     model, (prompt,) = accelerate(module, max_total_tokens=48), prompts(48)
     ((update,),) = updates_of(model, [Request(prompt, 0, prompt_logprobs=True)])
     expected = module(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)[range(47), prompt[1:]]
-    assert [token.logprob for token in update.prompt[1:]] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [token.logprob for token in update.prompt[1:]] == pytest.approx(expected.tolist(), abs=10 * rounding)
     assert max(size for name, size in engine_of(model).stepper.programs._compiled if name != "layers") == 4
 
 
@@ -199,6 +201,19 @@ def test_nothing_compiles_once_its_bucket_has(model, runtime):
     traffic(2, temperature=0.3, top_k=5, top_p=0.5, min_p=0.1, typical_p=0.9, repetition_penalty=2.0, logit_bias={3: 1})
     assert engine_of(model).stats().compilations == compilations
     assert not [event for event in backend if "compil" in event]
+
+
+@pytest.mark.parametrize("limits", [{"max_batch_size": 3}, {"max_batch_size": 1, "max_total_tokens": 10}], ids=str)
+def test_warming_up_runs_every_program_and_changes_no_later_token(accelerate, llama, monkeypatch, limits):
+    model, ran = accelerate(llama, max_step_tokens=4, **limits), set()
+    programs = engine_of(model).stepper.programs
+    run = programs.run
+    monkeypatch.setattr(
+        programs, "run", lambda name, size=0, **given: ran.add((name, size)) or run(name, size, **given)
+    )
+    engine_of(model).warm_up()
+    assert ran == set(programs.everything()) and engine_of(model).stats().used_pages == 0
+    assert tokens_of(model, [Request([5, 6], 4)]) == [greedy_reference(llama, [5, 6], 4)]
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])

@@ -110,7 +110,7 @@ def test_a_constraint_sees_every_token_and_spares_its_neighbours(sampler):
     assert [other] == tokens_of(sampler, [free])
 
 
-def test_penalties_and_bias_follow_openais_formula_and_logprobs_stay_the_models_own(sampler, llama):
+def test_penalties_and_bias_follow_openais_formula_and_logprobs_stay_the_models_own(sampler, llama, rounding):
     sampling = Sampling(frequency_penalty=0.7, presence_penalty=-1.5, logit_bias={17: 2.5, 150: 2.0})
     (updates,), tokens = updates_of(sampler, [Request(PROMPT, 16, sampling, logprobs=2)]), []
     for update in updates:
@@ -120,7 +120,7 @@ def test_penalties_and_bias_follow_openais_formula_and_logprobs_stay_the_models_
             scores[token] += change
         tokens.append(int(scores.argmax()))
         assert update.token.id == tokens[-1]
-        assert update.token.logprob == pytest.approx(float(logits.log_softmax(0)[tokens[-1]]), abs=1e-4)
+        assert update.token.logprob == pytest.approx(float(logits.log_softmax(0)[tokens[-1]]), abs=10 * rounding)
         assert [token for token, _ in update.token.top] == logits.topk(2).indices.tolist()
     assert max(Counter(tokens).values()) > 1
 

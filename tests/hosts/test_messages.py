@@ -1,7 +1,5 @@
 """The connections between hosts, and what the hosts agree on, with a thread for each host."""
 
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
 
@@ -11,33 +9,21 @@ import torch
 
 from optimum_tpu.api import agreement
 from optimum_tpu.errors import DeviceError, InvalidInputError
-from optimum_tpu.runtimes import hosts as module
 from optimum_tpu.runtimes.hosts import VARIABLES, Hosts, Seat
+from tests.hosts.threads import on_each, three_hosts
 
 
 @pytest.fixture
 def exits(monkeypatch):
     """The statuses that the hosts' processes would have ended with."""
-    statuses = SimpleQueue()
-    monkeypatch.setattr(module, "_exit_soon", lambda: statuses.put(1))
     monkeypatch.delattr("sys.last_value", raising=False)
-    return statuses
+    return SimpleQueue()
 
 
 @pytest.fixture
-def three(exits):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ends = {index: (socket.create_connection(listener.getsockname()), listener.accept()[0]) for index in (1, 2)}
-    hosts = [Hosts(Seat("127.0.0.1:1", 3, 0), {index: pair[1] for index, pair in ends.items()})]
-    hosts += [Hosts(Seat("127.0.0.1:1", 3, index), {0: pair[0]}) for index, pair in ends.items()]
-    yield hosts
-    for host in hosts:  # which leaves no thread that could end this process later
-        host.fail("the test is over")
-
-
-def on_each(function, *arguments):
-    with ThreadPoolExecutor(3) as pool:
-        return list(pool.map(function, *arguments))
+def three(exits, monkeypatch):
+    with three_hosts(monkeypatch, lambda: exits.put(1)) as hosts:
+        yield hosts
 
 
 def test_arrays_arrive_whole_and_in_order(three):

@@ -10,7 +10,7 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from optimum_tpu.api import diagnosis
 from optimum_tpu.cli import main
-from optimum_tpu.errors import DeviceError
+from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.runtimes import hardware, open_runtime
 from optimum_tpu.runtimes.jax import cluster, devices, parity
 
@@ -99,6 +99,18 @@ def test_a_gpu_is_refused_by_a_jax_that_cannot_build_its_kernels(monkeypatch):
     monkeypatch.setattr(devices, "find_spec", lambda name: None)
     with pytest.raises(DeviceError, match="install the `cuda` extra"):
         open_runtime("jax", 1)
+
+
+@pytest.mark.parametrize("count", [3, 5, 7])
+def test_a_number_of_chips_that_forms_no_mesh_is_refused_with_those_that_do(monkeypatch, count):
+    chips = [
+        SimpleNamespace(platform="tpu", process_index=0, coords=(x, y, 0), core_on_chip=0)
+        for y in range(4)
+        for x in (0, 1)
+    ]
+    monkeypatch.setattr(devices, "_devices", lambda: chips)
+    with pytest.raises(InvalidInputError, match=f"tensor_parallel is {count}.* 1, 2, 4, 6, 8"):
+        open_runtime("jax", count)
 
 
 def doctor(capsys):

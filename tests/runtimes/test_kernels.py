@@ -73,7 +73,7 @@ def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequence
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 @pytest.mark.parametrize("tokens", [4, 80])
-def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeypatch):
+def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeypatch, rounding):
     if not platform_or_skip(platform):
         if platform == "gpu":
             kernel = gpu_kernel("experts")
@@ -83,7 +83,7 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
             monkeypatch.setattr(jax.lax, "ragged_dot", lambda rows, w, *rest: dense(rows, jnp.nan_to_num(w), *rest))
     size = (256, 384) if jax.default_backend() == "tpu" else (72, 136)
     layer = GroupedProduct(6, *size, 2, torch.float32, torch.float32, torch.float32)
-    assert check.experts_error(layer, platform, tokens) < 1e-5
+    assert check.experts_error(layer, platform, tokens) < rounding
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])

@@ -14,7 +14,8 @@ _NO_KERNEL = ("gpt-oss", "Gemma", "DeepSeek V3")  # on a v5e-8: sinks, or severa
 def blueprint_for(config, tpu, **options):
     options = LoadOptions(**options)
     module = skeleton.from_config(config, choose_dtype(config, options, "tpu"))
-    return Blueprint.of(module, AbsentSlice(Slice.named(tpu)), options, choose_context(module, options))
+    runtime = AbsentSlice(Slice.named(tpu), options.tensor_parallel)
+    return Blueprint.of(module, runtime, options, choose_context(module, options))
 
 
 def _step(step, layers_with_a_kernel):

@@ -39,13 +39,15 @@ def _vmem_bytes(array):
 def _kernel(call):
     vmem = smem = 0
     for array in (variable.aval for variable in call.params["jaxpr"].invars):
-        match array.memory_space:
-            case None:  # a block of an input or an output: one is copied while another is in use
-                vmem += 2 * _vmem_bytes(array)
-            case pltpu.VMEM:
-                vmem += _vmem_bytes(array)
-            case pltpu.SMEM:
-                smem += _padded_bytes(array, (128,))
+        space = str(array.memory_space)
+        if space == "default":  # a block of an input or an output: one is copied while another is in use
+            vmem += 2 * _vmem_bytes(array)
+        elif space == "vmem":
+            vmem += _vmem_bytes(array)
+        elif space == "smem":
+            smem += _padded_bytes(array, (128,))
+        else:
+            assert space in ("any", "semaphore_mem")
     return Kernel(vmem, call.params["compiler_params"].vmem_limit_bytes, smem)
 
 
@@ -63,10 +65,15 @@ def chip_of(generation):
         return pltpu.get_tpu_info()
 
 
-def assert_kernels_fit(step):
-    chip, kernels = chip_of(step.blueprint.runtime.tpu.generation), list(kernels_in(step.traced.jaxpr))
-    assert len(kernels) == step.attention_kernels()
+def assert_kernels_fit(traced, generation):
+    """Returns the number of kernels."""
+    chip, kernels = chip_of(generation), list(kernels_in(traced.jaxpr))
     for kernel in kernels:
         assert 0 < kernel.vmem <= BUFFERS_SHARE * kernel.vmem_limit, "too much VMEM"
         assert kernel.vmem_limit <= chip.vmem_capacity_bytes, "too much VMEM"
         assert 0 < kernel.smem <= chip.smem_capacity_bytes, "too much SMEM"
+    return len(kernels)
+
+
+def assert_step_fits(step):
+    assert assert_kernels_fit(step.traced, step.blueprint.runtime.tpu.generation) == step.attention_kernels()

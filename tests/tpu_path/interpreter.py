@@ -70,7 +70,9 @@ def _viewed(block, transform):
         words = block.reshape(*block.shape[:-2], -1, rows_in_word, block.shape[-1]).swapaxes(-1, -2)
         return np.ascontiguousarray(words).view(transform.dtype)[..., 0]
     for axis, index in reversed(list(enumerate(transform.indices))):
-        block = block.take(index.start + index.stride * np.arange(index.size) if isinstance(index, Slice) else index, axis)
+        block = block.take(
+            index.start + index.stride * np.arange(index.size) if isinstance(index, Slice) else index, axis
+        )
     return block
 
 

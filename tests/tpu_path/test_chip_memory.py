@@ -4,15 +4,18 @@ from dataclasses import replace
 
 import jax
 import pytest
+import torch
 
 from optimum_tpu.bench.shapes import shape_config
 from optimum_tpu.engine import memory
+from optimum_tpu.graph import build as b
+from optimum_tpu.graph.ir import closed
+from optimum_tpu.graph.paging import Attention, Batch
 from optimum_tpu.runtimes.kernels import tpu_attention
 from optimum_tpu.runtimes.slices import GENERATIONS, vmem_bytes
-from tests.architectures.families import real_width_config
 from tests.tpu_path.audit import blueprint_for
-from tests.tpu_path.chip_memory import assert_kernels_fit, chip_of
-from tests.tpu_path.lowered import SLICES, Lowered
+from tests.tpu_path.chip_memory import assert_kernels_fit, assert_step_fits, chip_of
+from tests.tpu_path.lowered import SLICES, Lowered, lowered_for
 
 LLAMA = shape_config("llama-8b", num_hidden_layers=1)
 
@@ -40,37 +43,34 @@ def test_the_table_of_chips_has_jax_s_vmem(generation):
 def test_llama_8b_at_its_full_length_fits_every_chip(tpu):
     step = largest_step(LLAMA, tpu)
     assert step.attention_kernels() and step.blueprint.limits.max_total_tokens == 131072
-    assert_kernels_fit(step)
+    assert_step_fits(step)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "dtype"),
-    [
-        ("Llama 2", {}, "float32"),
-        ("Qwen 3 MoE", {"num_attention_heads": 64, "num_experts": 8}, "bfloat16"),
-        ("StarCoder2", {"num_key_value_heads": 1, "num_attention_heads": 48, "hidden_size": 6144}, "bfloat16"),
-        ("Gemma", {"num_key_value_heads": 1}, "bfloat16"),
-        ("GPT-2", {"n_embd": 1600, "n_head": 25}, "float32"),
-    ],
-    ids=["many cached heads", "groups of 16", "one group of 48", "heads of 256", "narrow heads"],
-)
-def test_the_largest_layers_fit_the_smallest_vmem(family, settings, dtype):
-    step = largest_step(real_width_config(family, num_hidden_layers=1, **settings), "v4-8", dtype=dtype)
-    assert step.attention_kernels()
-    assert_kernels_fit(step)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kv_heads", [1, 3, 8, 12, 32])
+def test_any_heads_lower_and_fit_the_smallest_vmem(kv_heads, dtype):
+    v4, table = GENERATIONS[0], (256, 512)
+    for group, size in [(1, 128), (1, 64), (3, 128), (7, 64), (8, 80), (16, 128), (16, 256)]:
+        layer = Attention(kv_heads * group, kv_heads, size, size, dtype, scale=0.1)
+        if layer.heads <= 128 and tpu_attention.serves(layer):
+            q = b.placeholder("q", (512, layer.heads, size), dtype)
+            cache = b.placeholder("cache", (64, 128, *tpu_attention.row_shape(layer)), dtype)
+            batch = [b.placeholder("", shape, torch.int32) for shape in Batch.shapes(512, *table)]
+            traced, _ = lowered_for(v4, 1, closed(b.like(q, "paged_attention", cache, q, *batch, layer=layer)))
+            assert assert_kernels_fit(traced, v4) == 2
 
 
 def test_a_block_too_large_is_seen(monkeypatch, retraced):
     fitting = tpu_attention.Blocks.fitting
     monkeypatch.setattr(tpu_attention.Blocks, "fitting", lambda *arguments: replace(fitting(*arguments), keys=4096))
     with pytest.raises(AssertionError, match="too much VMEM"):
-        assert_kernels_fit(largest_step(LLAMA, "v4-8"))
+        assert_step_fits(largest_step(LLAMA, "v4-8"))
 
 
 def test_a_page_table_too_large_is_seen(monkeypatch):
     monkeypatch.setattr(memory, "_TABLE_ENTRIES", 2**18)
     with pytest.raises(AssertionError, match="too much SMEM"):
-        assert_kernels_fit(largest_step(LLAMA, "v5e-8", max_batch_size=512))
+        assert_step_fits(largest_step(LLAMA, "v5e-8", max_batch_size=512))
 
 
 def test_a_long_prompt_reads_its_keys_few_times():

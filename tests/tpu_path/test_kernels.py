@@ -22,7 +22,9 @@ LAYERS = {
     "narrow heads that share a slot": replace(HALF, heads=9, kv_heads=3, key_size=64, value_size=64),
     "keys wider than values": replace(PLAIN, key_size=48, value_size=24),
     "one wide head": replace(HALF, kv_heads=1, key_size=256, value_size=256),
-    "two blocks of heads": replace(PLAIN, heads=8, kv_heads=8),
+    "two blocks of heads": replace(PLAIN, heads=16, kv_heads=8),
+    "two blocks of heads, with padded groups": replace(PLAIN, heads=8, kv_heads=8),
+    "groups of three": replace(PLAIN, heads=15, kv_heads=5),
     "window and cap": replace(PLAIN, window=20, softcap=2.0),
 }
 MIXED = [(300, 301), (0, 1), (110, 151), (127, 128), (0, 17)]

@@ -13,7 +13,7 @@ from optimum_tpu.runtimes.kernels import tpu_experts
 from tests.architectures.families import FAMILIES, real_width_config
 from tests.tpu_path import audit
 from tests.tpu_path.audit import BUCKETS, blueprint_for
-from tests.tpu_path.chip_memory import assert_kernels_fit
+from tests.tpu_path.chip_memory import assert_step_fits
 from tests.tpu_path.lowered import SLICES, Lowered, lowered_for
 
 LLAMA = shape_config("llama-8b", num_hidden_layers=2)
@@ -24,7 +24,7 @@ LLAMA = shape_config("llama-8b", num_hidden_layers=2)
 def test_the_step_on_every_generation(tpu, tokens, quantize):
     step = Lowered(blueprint_for(LLAMA, tpu, quantize=quantize), "layers", tokens)
     audit.dense_step(step, layers=2)
-    assert_kernels_fit(step)
+    assert_step_fits(step)
 
 
 @pytest.mark.parametrize("tpu", SLICES)
@@ -48,7 +48,7 @@ def test_all_of_llama_70b_on_several_hosts():
 def test_a_family_at_its_real_width(family):
     step = Lowered(blueprint_for(real_width_config(family), "v5e-8"), "layers", 16)
     audit.family_step(step, family)
-    assert_kernels_fit(step)
+    assert_step_fits(step)
     planned = [node.op.replace("_", "-") for node in step.graph.body if node.op.startswith("all_")]
     assert sorted(step.collectives().elements()) == sorted(planned)
 

@@ -32,16 +32,21 @@ _VMEM_LIMIT = 0.875  # that the compiler may use
 @dataclass(frozen=True)
 class _Slots:
     count: int
+    together: int  # in one of the kernel's blocks
     heads: int  # in each slot
+    group: int  # of query heads for each of those, padded
     head_size: int  # padded
 
     @classmethod
     def of(cls, layer: Attention) -> "_Slots":
-        size = max(layer.key_size, layer.value_size)
+        size, group = max(layer.key_size, layer.value_size), layer.heads // layer.kv_heads
         heads = 2 if size <= LANES // 2 and layer.kv_heads > 1 else 1
-        count, pairs_per_tile = -(-layer.kv_heads // heads), 2 * (4 // layer.dtype.itemsize) * 2
-        count = 1 << (count - 1).bit_length() if count < pairs_per_tile else count + -count % pairs_per_tile
-        return cls(count, heads, (size + -size % (LANES // heads)))
+        count, per_tile = -(-layer.kv_heads // heads), 16 // layer.dtype.itemsize
+        count = 1 << (count - 1).bit_length() if count < per_tile else count + -count % per_tile
+        # The kernel takes a tile of slots at a time only if their query heads fill whole tiles too, or 16-bit ones half.
+        if count > per_tile and heads * group % 2 and (group > 1 or layer.dtype.itemsize == 4):
+            group += 1
+        return cls(count, min(count, per_tile), heads, group, size + -size % (LANES // heads))
 
 
 def serves(layer: Attention) -> bool:
@@ -99,8 +104,8 @@ class Blocks:
 
     def vmem_bytes(self, layer: Attention) -> int:
         slots, itemsize = _Slots.of(layer), layer.dtype.itemsize
-        width, slot_rows = slots.heads * slots.head_size, self.queries * slots.heads * layer.heads // layer.kv_heads
-        together = min(slots.count, 16 // itemsize)  # slots in one block
+        together, width = slots.together, slots.heads * slots.head_size
+        slot_rows = self.queries * slots.heads * slots.group
         keys_and_values = 2 * self.keys * 2 * together * width * itemsize  # two buffers
         queries_and_results = together * slot_rows * width * (4 * itemsize + 4)  # two buffers of each, and the sums
         softmax_state = 2 * together * slot_rows * LANES * 4
@@ -151,7 +156,9 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention, 
     """q `[T, heads, D]` gives `[T, heads, Dv]`. Its padding rows may come out as anything, NaN included."""
     tokens, slots = len(q), _Slots.of(layer)
     own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
-    q = _padded(q.reshape(tokens, layer.kv_heads, -1, layer.key_size), slots)
+    group = layer.heads // layer.kv_heads
+    q = q.reshape(tokens, layer.kv_heads, group, layer.key_size)
+    q = _padded(jnp.pad(q, [(0, 0), (0, 0), (0, slots.group - group), (0, 0)]), slots)
     q = jnp.where(own, q[..., None, :], 0)  # [T, slots, heads in each, group, heads in each, head size]
     flat = q.reshape(tokens, -1, cache.shape[-1])
     if tokens <= _PROMPT_QUERIES:
@@ -160,5 +167,5 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention, 
         decoded = _kernel(flat, cache, _decodes_alone(batch), layer, target, _DECODE_QUERIES)
         prefilled = _kernel(flat, cache, _prompts_alone(batch), layer, target, _PROMPT_QUERIES)
         out = jnp.where(jnp.arange(tokens)[:, None, None] < batch.decodes, decoded, prefilled)
-    out = jnp.where(own, out.reshape(q.shape), 0).sum(-2).reshape(tokens, -1, slots.head_size)
-    return out[:, : layer.heads, : layer.value_size]
+    out = jnp.where(own, out.reshape(q.shape), 0).sum(-2).reshape(tokens, -1, slots.group, slots.head_size)
+    return out[:, : layer.kv_heads, :group, : layer.value_size].reshape(tokens, layer.heads, -1)
