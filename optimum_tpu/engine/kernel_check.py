@@ -1,4 +1,4 @@
-"""The check at load: a tuned kernel is used only if, on these devices, it compiles and agrees with the portable path."""
+"""The check at load: a tuned kernel is used only if it compiles here and agrees with the portable path."""
 
 import logging
 import os

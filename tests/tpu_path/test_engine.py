@@ -1,4 +1,4 @@
-"""The whole engine on its TPU path gives transformers' tokens: the check at load, the kernel, writes by page, padding."""
+"""The whole engine on its TPU path gives transformers' tokens: its kernel, its writes by page and its padding."""
 
 import pytest
 import torch

@@ -52,7 +52,7 @@ def attention_error(
 
 
 def experts_error(layer: GroupedProduct, platform: Platform, tokens: int) -> float:
-    """The same for a grouped product. The first expert gets no token and holds NaN, and some ids are another device's."""
+    """The same for a grouped product. The first expert is idle and holds NaN, and some ids are another device's."""
     random, dtype, count = np.random.default_rng(0), jax_dtype(layer.dtype), layer.experts
     routes = (tokens, layer.experts_per_token)
     x = random.normal(size=(*routes, layer.inputs)).astype(dtype)

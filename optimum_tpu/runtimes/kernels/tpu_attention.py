@@ -43,8 +43,9 @@ class _Slots:
         heads = 2 if size <= LANES // 2 and layer.kv_heads > 1 else 1
         count, per_tile = -(-layer.kv_heads // heads), 16 // layer.dtype.itemsize
         count = 1 << (count - 1).bit_length() if count < per_tile else count + -count % per_tile
-        # The kernel takes a tile of slots at a time only if their query heads fill whole tiles too, or 16-bit ones half.
-        if count > per_tile and heads * group % 2 and (group > 1 or layer.dtype.itemsize == 4):
+        # The kernel takes one tile of slots at a time only if their query heads fill whole tiles, or number eight.
+        queries = per_tile * heads * group
+        if count > per_tile and queries % (2 * per_tile) and queries != 8:
             group += 1
         return cls(count, min(count, per_tile), heads, group, size + -size % (LANES // heads))
 
