@@ -1,15 +1,18 @@
 """How long a new process takes to its first token, and a server to be ready: with an empty cache, and then again."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from optimum_tpu import disk_cache
 from optimum_tpu.bench.results import Result
-from optimum_tpu.errors import DeviceError
+from optimum_tpu.engine import verdicts
+from optimum_tpu.errors import DeviceError, InvalidInputError
 
 _PROMPT = "What is a TPU? Answer in two sentences."
 _FIRST_TOKEN = "the first after"  # `generate` prints this on its last token, which here is its first
@@ -18,6 +21,15 @@ import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained(sys.argv[1]), AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)
+print({_FIRST_TOKEN!r}, flush=True)
+"""
+_ANY_SUBJECT = f"""
+import argparse, torch
+from optimum_tpu.bench.suite import Subject
+from optimum_tpu.cli.arguments import add_load_arguments, load_options
+add_load_arguments(parser := argparse.ArgumentParser())
+args = parser.parse_args()
+Subject(args.model_id, load_options(args)).ours().generate(torch.tensor([[1]]), max_new_tokens=1)
 print({_FIRST_TOKEN!r}, flush=True)
 """
 
@@ -40,6 +52,20 @@ def measure(model_id: str, flags: Sequence[str] = (), repeats: int = 3) -> list[
             cold, *warm = (_seconds(arguments, sign, cache) for _ in range(1 + repeats))
         results += [Result(f"{name}, cold", cold, "s", peers), Result(f"{name}, warm", min(warm), "s", peers)]
     return results
+
+
+def kernel_check(subject: str, flags: Sequence[str] = (), repeats: int = 2) -> Result:
+    """Times a start with an empty cache, beside one whose cache holds the verdicts on the kernels and nothing else."""
+    arguments = ["-c", _ANY_SUBJECT, "--model-id", subject, *flags]
+    checked, spared = [], []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+            checked.append(_seconds(arguments, _FIRST_TOKEN, first))
+            if not Path(first, verdicts.FOLDER).exists():
+                raise InvalidInputError("`kernel-check` needs a tuned kernel, and this model has none on these devices")
+            shutil.copytree(Path(first, verdicts.FOLDER), Path(second, verdicts.FOLDER))
+            spared.append(_seconds(arguments, _FIRST_TOKEN, second))
+    return Result("first token, cold", min(checked), "s", {"without the check": min(spared)})
 
 
 def _seconds(arguments: list[str], sign: str, cache: str) -> float:

@@ -60,6 +60,8 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
         raise InvalidInputError(f"`{needy.pop()}` needs a checkpoint and its tokenizer: pass --model-id, not --shape")
     if "startup" in workloads:  # its processes need the devices, so this one must not have opened them
         yield from startup.measure(subject.name, options.flags)
+    if "kernel-check" in workloads:  # and so do these
+        yield startup.kernel_check(subject.name, options.flags)
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(subject.config(), options, runtime.platform)
     profiler = _profiler(runtime) if profile else None

@@ -14,7 +14,7 @@ from optimum_tpu.bench.shapes import SHAPES
 from optimum_tpu.cli.arguments import add_load_arguments, load_options, positive
 
 WORKLOADS = (
-    "one many traffic decode prefill prefix scaling int8 stock-xla startup loading http batch batch-memory"
+    "one many traffic decode prefill prefix scaling int8 stock-xla startup kernel-check loading http batch batch-memory"
 ).split()
 PEERS = ("eager", "compiled", "continuous")
 

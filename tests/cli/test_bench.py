@@ -26,6 +26,12 @@ def test_results_come_with_their_peers_and_ceilings_as_json_and_a_plot(chat_chec
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
+def test_the_check_at_load_is_not_timed_where_there_is_none(chat_checkpoint, capsys):
+    assert main(["bench", "--workloads", "kernel-check", "--model-id", str(chat_checkpoint), "--num-shard", "1"])
+    assert "needs a tuned kernel" in capsys.readouterr().err
+
+
 def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
     blueprint, config = model._loaded.blueprint, llama.config
     matrices = sum(x.numel() for x in llama.model.layers.parameters() if x.ndim == 2)
