@@ -1,4 +1,4 @@
-"""The HLO that torch_xla makes of a step for a TPU goes through the TPU's compiler, which needs no TPU."""
+"""torch_xla traces a step for a TPU. Where libtpu is installed, its HLO also goes through the TPU's compiler."""
 
 import re
 from math import prod
@@ -30,8 +30,19 @@ def mesh():
 def stages_of(model_type, devices, int8=False):
     module = skeleton.from_config(small_config(model_type, **SIZES, head_dim=128), torch.bfloat16, False)
     parts = Parts.of(capture(module), devices, int8=int8)
-    limits = Limits(parts.vocab_size, 1024, 8, 64, page_size=128, pages=1000, devices=devices, min_step_tokens=16)
+    limits = Limits(parts.vocab_size, 1024, 8, 512, page_size=128, pages=1000, devices=devices, min_step_tokens=16)
     return Stages(parts, limits, lambda layer: kernels.layout(layer, "tpu"))
+
+
+def traced_for_a_tpu(graph, mesh):
+    """Returns the computation, and which of the graph's inputs it takes."""
+    from jaxlib import _jax
+    from torch_xla import _XLAC
+
+    from optimum_tpu.runtimes.torch_xla.program import traced
+
+    with traced(graph, Target("tpu", "TPU v5 lite"), mesh) as (outputs, order):
+        return _jax.XlaComputation(_XLAC._get_xla_tensors_hlo_proto(outputs)), order
 
 
 def compiled_for_a_tpu(graph, mesh):
@@ -40,12 +51,8 @@ def compiled_for_a_tpu(graph, mesh):
     from jax.extend.mlir import ir
     from jax.interpreters.mlir import make_ir_context
     from jaxlib import _jax, xla_client
-    from torch_xla import _XLAC
 
-    from optimum_tpu.runtimes.torch_xla.program import traced
-
-    with traced(graph, Target("tpu", "TPU v5 lite"), mesh) as (outputs, order):
-        computation = _jax.XlaComputation(_XLAC._get_xla_tensors_hlo_proto(outputs))
+    computation, order = traced_for_a_tpu(graph, mesh)
     with make_ir_context():
         module = ir.Module.parse(_jax.mlir.xla_computation_to_mlir_module(computation))
         main = ir.SymbolTable(module.operation)["main"]
@@ -58,6 +65,14 @@ def compiled_for_a_tpu(graph, mesh):
     build.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id for device in devices]]))
     program = devices[0].client.compile(str(module).encode(), xla_client.DeviceList(tuple(devices)), options)
     return program.hlo_modules()[0].to_string()
+
+
+@pytest.mark.parametrize(("model_type", "tokens"), [("llama", 32), ("mixtral", 512)])
+def test_a_step_is_traced_with_the_tpu_s_kernels(mesh, model_type, tokens):
+    graph = stages_of(model_type, mesh.devices).build("layers", tokens).graph
+    text = traced_for_a_tpu(graph, mesh)[0].as_hlo_text()
+    assert text.count('custom_call_target="tpu_custom_call"') == (2 if tokens == 32 else 4)
+    assert ("ragged_dot_tiling" in text) == (model_type == "mixtral")
 
 
 @pytest.mark.parametrize(("model_type", "int8"), [("llama", False), ("mixtral", True)])
