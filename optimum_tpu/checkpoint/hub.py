@@ -32,6 +32,19 @@ def _is_outage(error: BaseException) -> bool:
     return error.response.status_code == 429 or error.response.status_code >= 500
 
 
+def _underlying(error: BaseException) -> BaseException:
+    """huggingface_hub reports most failed downloads as a file that the cache lacks."""
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _is_absence(error: BaseException) -> bool:
+    """Whether the answer was that there is no such file. A mirror's 404 may lack the Hub's code for that."""
+    error = _underlying(error)
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return False
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+
+
 def _retried(request: Callable[[], _Result]) -> _Result:
     """Retries what huggingface_hub does not: a 5xx for a file's content and, in older releases, a listing."""
     for seconds in _RETRY_SECONDS:
@@ -46,8 +59,7 @@ def _retried(request: Callable[[], _Result]) -> _Result:
 
 def _cause(error: BaseException) -> str:
     """Says in one line why a request failed."""
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
+    error = _underlying(error)
     if isinstance(error, errors.HfHubHTTPError) and _is_outage(error):
         return f"the Hub answered {error.response.status_code} {error.response.reason_phrase}"
     return " ".join(str(error).split())[:400]
@@ -175,7 +187,9 @@ class Repository:
             try:
                 url = hf.hf_hub_url(self.model_id, self._inside(name), revision=self.commit)
                 return hf.get_hf_file_metadata(url, token=self.options.token, retry_on_errors=True).size or 0
-            except errors.RemoteEntryNotFoundError:
+            except errors.HfHubHTTPError as error:
+                if not _is_absence(error):
+                    raise
                 self._download(name)  # only a download marks the absence in the cache
                 return None
 
@@ -256,11 +270,13 @@ class Repository:
             url = hf.hf_hub_url(self.model_id, self._inside(name), revision=self._revision)
             try:
                 commit = hf.get_hf_file_metadata(url, token=self.options.token, retry_on_errors=retry).commit_hash
-            except errors.RemoteEntryNotFoundError as error:
+            except errors.HfHubHTTPError as error:
+                if not _is_absence(error):
+                    raise
                 commit = error.response.headers.get(hf.constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
             if commit and COMMIT.fullmatch(commit):
                 return commit
-        raise CheckpointError(f"the Hub names no commit for {self.model_id}: check the name, and HF_ENDPOINT")
+        raise CheckpointError(f"the Hub names no commit for {self.model_id}: check the name, the revision and HF_ENDPOINT")
 
     def _is_absent(self, name: str) -> bool:
         """Whether a file that is not on the disk is known not to exist, without asking the Hub."""
@@ -279,7 +295,9 @@ class Repository:
         with explained(self.model_id, name):
             try:
                 return Path(_retried(lambda: hf.hf_hub_download(self.model_id, name, **keywords)))
-            except errors.RemoteEntryNotFoundError:
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                if not _is_absence(error):
+                    raise
                 return None
 
     def _refuse_offline(self, name: str) -> None:

@@ -17,6 +17,7 @@ class FakeHub:
         self.branches = {}  # the commit of each model's `main`
         self.requests = []
         self.downloads = []
+        self.is_mirror = False  # whose errors have a status and none of the Hub's headers
         self.intercept = lambda request: None  # returns a status to fail with, or "drop" to close the connection
 
     def publish(self, model_id, folder):
@@ -73,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
         status, headers, body = self.server.hub.answer(self.command, urlsplit(self.path).path)
         if status == "drop":
             return
+        if self.server.hub.is_mirror and status != 200:
+            headers = {}
         self.send_response(status)
         for name, value in (*headers.items(), ("Content-Length", len(body))):
             self.send_header(name, str(value))

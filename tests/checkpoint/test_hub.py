@@ -59,12 +59,13 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
+        usual_address = constants.ENDPOINT
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        # Clients that exist already have read the address, so it is overridden on their class.
-        endpoint = property(lambda _: address, lambda *_: None)
+        # Clients keep the address, so it is overridden on their class. One that is made here may outlive the test.
+        endpoint = property(lambda _: address, lambda client, _: vars(client).update(endpoint=usual_address))
         monkeypatch.setattr(huggingface_hub.HfApi, "endpoint", endpoint, raising=False)
         yield server.hub
         server.shutdown()
@@ -210,6 +211,16 @@ def test_a_cached_model_that_has_no_optional_files_starts_without_the_hub(hub, c
     hub.fail(503)
     for options in ({}, {"local_files_only": True}):
         assert pipe(**options).tokenizer.chat_template is None
+
+
+def test_a_mirror_s_plain_404_is_an_absence_and_its_downloads_start_without_it(hub, adapted, pipe, folder):
+    hub.is_mirror = True
+    with pytest.raises(CheckpointError, match="check the name"):
+        pipe("test/unknown")
+    for _ in ("from the mirror", "from the cache"):
+        assert_is_whole(pipe(), folder)
+        assert_equals_transformers(pipe("test/adapter").model, None, adapted)
+        hub.fail(503)
 
 
 def test_a_cached_model_costs_one_request_while_the_hub_is_up(hub, cache, pipe):
