@@ -38,6 +38,8 @@
       title: One request through the code
     - local: concepts/shapes-and-cache
       title: Static shapes and the cache
+    - local: concepts/kernels
+      title: Kernels and their check
     - local: concepts/sharding
       title: Sharding
     - local: concepts/capture
