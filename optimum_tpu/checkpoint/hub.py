@@ -276,7 +276,9 @@ class Repository:
                 commit = error.response.headers.get(hf.constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
             if commit and COMMIT.fullmatch(commit):
                 return commit
-        raise CheckpointError(f"the Hub names no commit for {self.model_id}: check the name, the revision and HF_ENDPOINT")
+        raise CheckpointError(
+            f"the Hub names no commit for {self.model_id}: check the name, the revision and HF_ENDPOINT"
+        )
 
     def _is_absent(self, name: str) -> bool:
         """Whether a file that is not on the disk is known not to exist, without asking the Hub."""

@@ -4,11 +4,14 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
+from unittest import mock
 
 import pytest
 import torch
 
+from optimum_tpu.engine import memory
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
@@ -23,8 +26,10 @@ PENALISED = {"temperature": 0.9, "repetition_penalty": 1.3, "frequency_penalty":
 
 @pytest.fixture(scope="module")
 def cramped(accelerate, llama):
-    """Its whole cache is one sequence's worth, and prompts run in chunks of 4."""
-    return accelerate(llama, cache_tokens=64, max_total_tokens=64, max_step_tokens=4)
+    """Its whole cache is one sequence's worth, in pages of 16 on any platform, and prompts run in chunks of 4."""
+    small_pages = {platform: replace(defaults, page_size=16) for platform, defaults in memory._DEFAULTS.items()}
+    with mock.patch.dict(memory._DEFAULTS, small_pages):
+        return accelerate(llama, cache_tokens=64, max_total_tokens=64, max_step_tokens=4)
 
 
 def greedy_reference(llama, prompt, new):
@@ -127,11 +132,11 @@ def test_steps_upload_only_what_has_changed(model, monkeypatch):
     assert {name for name in names if names.count(name) > 2} == {"batch", "keys", "newest"}
 
 
-def test_a_shared_prefix_is_computed_once(model, llama):
-    (prefix,), before = prompts(40, seed=9), engine_of(model).stats().prefix_hit_tokens
+def test_a_shared_prefix_is_computed_once(cramped, llama):
+    (prefix,), before = prompts(40, seed=9), engine_of(cramped).stats().prefix_hit_tokens
     rows = [[*prefix, last] for last in (5, 6)]
-    assert solo_tokens(model, [Request(row, 4) for row in rows]) == [greedy_reference(llama, row, 4) for row in rows]
-    assert engine_of(model).stats().prefix_hit_tokens == before + 32
+    assert solo_tokens(cramped, [Request(row, 4) for row in rows]) == [greedy_reference(llama, row, 4) for row in rows]
+    assert engine_of(cramped).stats().prefix_hit_tokens == before + 32
 
 
 def test_cancelling_at_any_moment_disturbs_nobody_and_returns_every_page(cramped, llama):

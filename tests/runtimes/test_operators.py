@@ -82,14 +82,14 @@ def traced(function):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_operators_equal_pytorch(runtime, name):
+def test_operators_equal_pytorch(runtime, name, rounding):
     generator, opened = torch.Generator().manual_seed(0), open_runtime(runtime, 1)
     x, n = torch.randn(5, 8, generator=generator), torch.randint(-8, 8, (5, 8), generator=generator)
     graph = traced(FUNCTIONS[name]).sized(5)
     compiled = list(map(torch.tensor, computed(opened, graph, x, n.int())))
     for results in (compiled, graph.run(evaluate, (x, n.int()))):
         for ours, theirs in zip(results, FUNCTIONS[name](x, n), strict=True):
-            torch.testing.assert_close(ours.double(), theirs.double(), rtol=1e-5, atol=1e-6)
+            torch.testing.assert_close(ours.double(), theirs.double(), rtol=rounding, atol=rounding / 10)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
