@@ -68,6 +68,7 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
     monkeypatch.setattr(kernels, "write_cache", by_page)
     limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}
     model, rows = accelerate(llama, **limits), prompts(90, 85, 3, 41, 1, 18, 33)
+    traced.clear()  # on an accelerator, the check at load has written too
     for row, updates in zip(rows, updates_of(model, [Request(row, 6, logprobs=1) for row in rows])):
         tokens = [update.token.id for update in updates]
         expected = llama(torch.tensor([row + tokens])).logits[0, len(row) - 1 : -1].log_softmax(1)[range(6), tokens]
