@@ -31,13 +31,14 @@ def test_a_server_that_is_not_there_is_an_error_of_one_line():
 
 
 def test_the_comparison_gives_the_engine_the_same_work_both_ways(loaded, monkeypatch):
-    submit, prompts = loaded.engine.submit, []
+    submit, warm_up, prompts = loaded.engine.submit, loaded.engine.warm_up, []
 
     def record(requests, listener):
         prompts.extend((list(request.prompt), request.max_new_tokens) for request in requests)
         return submit(requests, listener)
 
     monkeypatch.setattr(loaded.engine, "submit", record)
+    monkeypatch.setattr(loaded.engine, "warm_up", lambda: warm_up() or prompts.clear())  # which has requests of its own
     throughput, *_ = compare_with_engine(loaded, Tokenizer(byte_tokenizer()), load=LOAD, rounds=1)
     assert len(prompts) == 15 and sorted(prompts[5:10]) == sorted(prompts[10:])
     assert throughput.details["share of in-process"] == throughput.value / throughput.peers["in-process"]
