@@ -54,7 +54,7 @@ def measure(model_id: str, flags: Sequence[str] = (), repeats: int = 3) -> list[
     return results
 
 
-def kernel_check(subject: str, flags: Sequence[str] = (), repeats: int = 2) -> Result:
+def kernel_check(subject: str, flags: Sequence[str] = (), repeats: int = 3) -> Result:
     """Times a start with an empty cache, beside one whose cache holds the verdicts on the kernels and nothing else."""
     arguments = ["-c", _ANY_SUBJECT, "--model-id", subject, *flags]
     checked, spared = [], []

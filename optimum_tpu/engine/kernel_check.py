@@ -67,7 +67,7 @@ def _try(
     comparisons = {layer: comparison(layer, limits, runtime.layout) for layer in layers}
     graphs = [graph for x in comparisons.values() for graph in (x.reference, *(trial.graph for trial in x.trials))]
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        programs = {graph: pool.submit(runtime.compile, graph) for graph in graphs}
+        programs = {graph: pool.submit(runtime.compile, graph, autotune=False) for graph in graphs}
 
     def on_any_host(problem: _Problem | None) -> _Problem | None:
         return next((_Problem(*found) for found in gather(problem) if found), None)

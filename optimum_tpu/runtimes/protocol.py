@@ -57,8 +57,11 @@ class Runtime(Protocol):
     def upload(self, node: Node, value: np.ndarray) -> Array:
         """Starts to copy a small array, which every host has whole, and does not wait. It must not be changed after."""
 
-    def compile(self, graph: Graph) -> Program:
-        """The graph has no open token dimension. Several threads may call this at once."""
+    def compile(self, graph: Graph, autotune: bool = True) -> Program:
+        """The graph has no open token dimension. Several threads may call this at once.
+
+        `autotune` lets the compiler time variants of its code, which takes seconds and pays only over many runs.
+        """
 
     def start_read(self, array: Array) -> None:
         """Lets the copy to the host follow the array's computation at once, ahead of later programs."""

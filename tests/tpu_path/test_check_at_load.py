@@ -152,7 +152,7 @@ class Host(InterpretedTpu):
         super().__init__(1)
         self.fault, self.started = fault, 0
 
-    def compile(self, graph):
+    def compile(self, graph, autotune):
         is_trial = graph.outputs[0].shape == (1,)
         if is_trial and self.fault == "compile":
             raise RuntimeError("refused")

@@ -73,9 +73,13 @@ class JaxRuntime:
             self._fences = [_put(np.zeros(2**14, np.uint8), self._whole) for _ in range(12)][::2]
         return _put(value, self._split if node.per_device else self._whole)
 
-    def compile(self, graph: Graph) -> Program:
+    def compile(self, graph: Graph, autotune: bool = True) -> Program:
+        if self.platform != "gpu":
+            return self.lowered(graph).compile()
         # Or a profile would show a GPU without its CUDA graphs, and waiting for the host.
-        options: Any = {"xla_enable_command_buffers_during_profiling": True} if self.platform == "gpu" else None
+        options: dict[str, Any] = {"xla_enable_command_buffers_during_profiling": True}
+        if not autotune:
+            options["xla_gpu_autotune_level"] = 0
         return self.lowered(graph).compile(options)
 
     def lowered(self, graph: Graph) -> jax.stages.Lowered:

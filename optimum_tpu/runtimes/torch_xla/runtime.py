@@ -48,7 +48,7 @@ class TorchXlaRuntime:
     def upload(self, node: Node, value: np.ndarray) -> Tensor:
         return self.mesh.upload(node, torch.tensor(value))
 
-    def compile(self, graph: Graph) -> Program:
+    def compile(self, graph: Graph, autotune: bool = True) -> Program:
         return TracedProgram(graph, Target(self.platform, self.device_kind), self.mesh)
 
     def start_read(self, array: Tensor) -> None:
