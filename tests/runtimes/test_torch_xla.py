@@ -18,7 +18,7 @@ from optimum_tpu.errors import DeviceError, UnsupportedError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
 from optimum_tpu.runtimes import open_runtime
-from optimum_tpu.runtimes.jax.runtime import JaxRuntime
+from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
 from tests.models import SMALL_LIMITS, logit_error, padded, prompts, reference
 from tests.runtimes.running import computed
 
@@ -47,7 +47,7 @@ def sample(model, seed):
 def on_jax(monkeypatch, module, **options):
     """This JAX is too old for the JAX runtime to be offered, but a small model on one CPU device runs."""
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "open_runtime", lambda *_: JaxRuntime(jax.devices("cpu")[:1]))
+        patch.setattr(loading, "open_runtime", lambda *_: JaxRuntime(mesh_of(jax.devices("cpu")[:1])))
         return AutoModelForCausalLM.from_model(module, **SMALL_LIMITS | options)
 
 
