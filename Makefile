@@ -30,8 +30,8 @@ test-tpu-path: .venv/dev-installed
 	$(BIN)/python $(PYTEST) tests/tpu_path $(ARGS)
 
 test-tpu: .venv/dev-installed
-	$(BIN)/python -m pytest -q --platform tpu -m '' tests/api/test_parity.py tests/engine \
-		tests/runtimes/test_kernels.py tests/runtimes/test_operators.py $(ARGS)
+	$(BIN)/python -m pytest -q --platform tpu -m '' tests/api/test_parity.py tests/engine tests/executor \
+		tests/loading/test_kernel_check.py tests/kernels/test_kernels.py tests/graph/test_operators.py $(ARGS)
 
 test-torch-xla: .venv-torch-xla/installed
 	scripts/test-torch-xla .venv-torch-xla/bin/python $(ARGS)

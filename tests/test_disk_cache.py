@@ -14,8 +14,8 @@ import torch
 from jax._src import compilation_cache, compiler
 
 from optimum_tpu import AutoModelForCausalLM, disk_cache
-from optimum_tpu.api import blueprint
-from optimum_tpu.engine import stages
+from optimum_tpu.executor import stages
+from optimum_tpu.loading import blueprint
 from tests.models import SMALL_LIMITS, reference
 
 PROMPT = torch.tensor([[5]])

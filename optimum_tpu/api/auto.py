@@ -5,10 +5,10 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from optimum_tpu.api import loading
 from optimum_tpu.api.model import Model
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.loading import load
 from optimum_tpu.options import LoadOptions
 
 # They say where or how PyTorch should compute. The engine decides that, and the result is the same.
@@ -50,7 +50,7 @@ def load_model(source: str | Repository, keywords: dict[str, Any]) -> Model:
     keywords = dict(keywords)
     config, generation_config = keywords.pop("config", None), keywords.pop("generation_config", None)
     options, overrides = (_only_options(keywords), {}) if config else split_options(keywords)
-    model = Model(loading.load_pretrained(source, options, config, **overrides))
+    model = Model(load.load_pretrained(source, options, config, **overrides))
     model.generation_config = copy.deepcopy(generation_config) or model.generation_config
     return model
 
@@ -70,9 +70,9 @@ class AutoModelForCausalLM:
     @classmethod
     def from_config(cls, config: Any, **keywords: Any) -> Model:
         """With random weights, which are made on the devices."""
-        return Model(loading.load_random(config, _only_options(keywords)))
+        return Model(load.load_random(config, _only_options(keywords)))
 
     @classmethod
     def from_model(cls, module: Any, **keywords: Any) -> Model:
         """From a transformers model in memory, which is copied and left as it was."""
-        return Model(loading.load_module(module, _only_options(keywords)))
+        return Model(load.load_module(module, _only_options(keywords)))

@@ -12,9 +12,9 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
-from optimum_tpu.api.loading import Loaded
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.loading.load import Loaded
 
 logger = logging.getLogger(__name__)
 # What the installed transformers calls the cache. Callers may use either name.

@@ -9,10 +9,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from optimum_tpu.api.auto import AutoModelForCausalLM, load_model, split_options
 from optimum_tpu.api.model import Model
-from optimum_tpu.api.tokenizer import load_tokenizer
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.text.tokenizer import load_tokenizer
 
 
 class TextGenerationPipeline(transformers.TextGenerationPipeline):

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from optimum_tpu.api.auto import split_options
-from optimum_tpu.api.loading import Loaded, is_follower, load_pretrained
 from optimum_tpu.api.model import Model
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.manifest import Manifest
 from optimum_tpu.batch.output import Output
@@ -20,7 +18,9 @@ from optimum_tpu.batch.runner import Result, Runner
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.loading.load import Loaded, is_follower, load_pretrained
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.text.tokenizer import Tokenizer
 
 File = str | os.PathLike
 

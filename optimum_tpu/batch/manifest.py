@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from optimum_tpu.api.loading import find_base
 from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.hub import Repository, explained
 from optimum_tpu.errors import CheckpointError, InvalidInputError
+from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions
 
 # The first covers this file, its fingerprints and the numbering of rows; the second the output's lines.

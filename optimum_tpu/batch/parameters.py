@@ -7,9 +7,9 @@ from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
-from optimum_tpu.api.defaults import with_parameters
 from optimum_tpu.engine.request import Sampling
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.parameters import with_parameters
 
 
 def from_json(value: Any) -> Any:

@@ -7,8 +7,6 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from optimum_tpu.api.loading import Loaded
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.batch.records import Record
 from optimum_tpu.batch.rows import read_id, read_row
 from optimum_tpu.batch.settings import Settings
@@ -16,6 +14,8 @@ from optimum_tpu.batch.tasks import Generation, Scoring
 from optimum_tpu.engine.request import NoTokenError, Update
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.errors import DeviceError, InvalidInputError
+from optimum_tpu.loading.load import Loaded
+from optimum_tpu.text.tokenizer import Tokenizer
 
 Result = dict[str, Any]  # a line of the output
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way

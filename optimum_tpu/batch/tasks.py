@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from optimum_tpu.api.defaults import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
-from optimum_tpu.api.loading import Loaded
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.batch.parameters import merge
 from optimum_tpu.batch.rows import Row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request, Update
-from optimum_tpu.engine.text import Detokenizer, StopStrings
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.loading.load import Loaded
+from optimum_tpu.text.parameters import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
+from optimum_tpu.text.stream import Detokenizer, StopStrings
+from optimum_tpu.text.tokenizer import Tokenizer
 
 
 class Generation:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
-from optimum_tpu.bench import report
-from optimum_tpu.bench.results import Result
-from optimum_tpu.bench.shapes import SHAPES
 from optimum_tpu.cli.arguments import add_load_arguments, load_options, positive
+from optimum_tpu.tools.bench import report
+from optimum_tpu.tools.bench.results import Result
+from optimum_tpu.tools.bench.shapes import SHAPES
 
 WORKLOADS = (
     "one many traffic decode prefill prefix scaling int8 stock-xla startup kernel-check loading http batch batch-memory"
@@ -37,17 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("optimum_tpu.bench").setLevel(logging.INFO)  # the peer runs first, and can take minutes
+    logging.getLogger("optimum_tpu.tools.bench").setLevel(logging.INFO)  # the peer runs first, and can take minutes
     measured: Iterable[Result]
     subject = args.url or args.shape or args.model_id
     if args.url:
-        from optimum_tpu.bench import http
+        from optimum_tpu.tools.bench import http
 
         load = http.Load(args.clients, args.requests)
         measured = http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
     else:
-        from optimum_tpu.bench import suite
-        from optimum_tpu.bench.peer import Peer
+        from optimum_tpu.tools.bench import suite
+        from optimum_tpu.tools.bench.peer import Peer
 
         peer = Peer(args.peers, args.peer_seconds)
         measured = suite.run(suite.Subject(subject, load_options(args)), args.workloads, peer, args.profile)

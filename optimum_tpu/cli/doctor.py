@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from optimum_tpu.api.diagnosis import diagnose
+    from optimum_tpu.tools.doctor import diagnose
 
     failed = False
     for finding in diagnose(args.runtime):

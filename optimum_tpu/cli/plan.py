@@ -11,7 +11,7 @@ from optimum_tpu.cli.arguments import add_load_arguments, load_options
 from optimum_tpu.options import LoadOptions, flag_words
 
 if TYPE_CHECKING:
-    from optimum_tpu.api.planning import Plan
+    from optimum_tpu.tools.plan import Plan
 
 _BAR_WIDTH = 48
 _NO_COMPILER = ' The TPU\'s compiler comes with `pip install "jax[tpu]"`, on x86-64 Linux.'
@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from optimum_tpu.api.planning import Choice, Planner
     from optimum_tpu.runtimes.jax.absent import has_compiler
-    from optimum_tpu.runtimes.slices import Slice
+    from optimum_tpu.slices import Slice
+    from optimum_tpu.tools.plan import Choice, Planner
 
     tpu, options = Slice.named(args.tpu), load_options(args)
     planner, choice = Planner(args.model_id, options), Choice(tpu, options)
@@ -72,7 +72,7 @@ def _advice(alternatives: list[dict]) -> str:
 
 
 def _rows(plan: "Plan") -> list[tuple[str, str]]:
-    from optimum_tpu.engine.memory import gibibytes
+    from optimum_tpu.loading.memory import gibibytes
 
     workspace = gibibytes(plan.workspace_bytes_per_chip) + " set aside"
     if plan.temporary_bytes_per_chip is not None:

@@ -4,13 +4,13 @@ import argparse
 import time
 from contextlib import closing
 
-from optimum_tpu.api.defaults import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
-from optimum_tpu.api.loading import load_pretrained
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.cli.arguments import load_options
 from optimum_tpu.engine.request import Request, Sampling
-from optimum_tpu.engine.text import Detokenizer
+from optimum_tpu.loading.load import load_pretrained
+from optimum_tpu.text.parameters import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
+from optimum_tpu.text.stream import Detokenizer
+from optimum_tpu.text.tokenizer import Tokenizer
 
 
 class Replier:

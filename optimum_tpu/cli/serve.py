@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = configure(args)
     options = load_options(args)
-    from optimum_tpu.api.loading import is_follower, load_pretrained
+    from optimum_tpu.loading.load import is_follower, load_pretrained
     from optimum_tpu.server.launch import serve
 
     if is_follower(options):

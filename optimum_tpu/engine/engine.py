@@ -15,8 +15,8 @@ from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.request import Finish, Listener, NoTokenError, Request, Token, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Chunk, Sequence
-from optimum_tpu.engine.stepper import Draw, Stepper
 from optimum_tpu.errors import DeviceError
+from optimum_tpu.executor.executor import DeviceExecutor, Draw
 from optimum_tpu.runtimes import refuse_a_fork
 
 logger = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def _explained(error: Exception) -> Exception:
 
 
 class Engine:
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper, self.limits = stepper, stepper.limits
+    def __init__(self, executor: DeviceExecutor) -> None:
+        self.executor, self.limits = executor, executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
         self._lock = threading.Lock()  # guards the four below
@@ -112,7 +112,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for the compiler or is the first to need memory."""
-        programs = self.stepper.programs
+        programs = self.executor.programs
         programs.compile(programs.everything())
         for requests in warm_up.batches(self.limits):
             for _ in self.stream(requests):
@@ -128,7 +128,7 @@ class Engine:
             used_pages=self.limits.pages - scheduler.pool.free,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
-            compilations=self.stepper.programs.compilations,
+            compilations=self.executor.programs.compilations,
             stalled_seconds=time.monotonic() - self._heartbeat if self._thread else 0.0,
         )
 
@@ -138,7 +138,7 @@ class Engine:
             self._closed, thread = True, self._thread
         if thread:
             thread.join()
-        self.stepper.close()
+        self.executor.close()
 
     def _run(self) -> None:
         flight = None
@@ -151,7 +151,7 @@ class Engine:
                     flight = self._step(flight)
             except Exception as error:
                 flight = None
-                self.stepper.reset()  # a step that failed may have taken the donated cache with it
+                self.executor.reset()  # a step that failed may have taken the donated cache with it
                 self._fail_all(_explained(error))
 
     def _take_mail(self, busy: bool) -> bool:
@@ -176,15 +176,15 @@ class Engine:
         """
         started = time.monotonic()
         if chunks := self._scheduler.schedule():
-            self.stepper.forward(chunks)
+            self.executor.forward(chunks)
         if previous:
             self._land(previous)
             started = time.monotonic()
         if not chunks:
             return None
-        self.stepper.score(chunks)
+        self.executor.score(chunks)
         masks = {chunk.sequence: self._mask(chunk.sequence) for chunk in chunks if chunk.last}
-        return _Flight(chunks, self.stepper.sample(chunks, masks), started)
+        return _Flight(chunks, self.executor.sample(chunks, masks), started)
 
     def _mask(self, sequence: Sequence) -> np.ndarray | None:
         if sequence.ended or sequence.request.constraint is None:
@@ -196,7 +196,7 @@ class Engine:
             return None
 
     def _land(self, flight: _Flight) -> None:
-        for sequence, token in self.stepper.read(flight.draw):
+        for sequence, token in self.executor.read(flight.draw):
             sequence.row = None
             if not sequence.ended:
                 self._record(sequence, token)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from optimum_tpu.graph.ir import Graph, Node, dtype_name
-from optimum_tpu.graph.paging import Attention
+from optimum_tpu.graph.state import Attention
 
 PORTABLE = "portable"  # the name of the path in plain XLA, which serves every layer on every platform
 

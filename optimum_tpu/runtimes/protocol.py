@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.kernel_layers import KernelLayer
-from optimum_tpu.graph.paging import Attention, Layout
+from optimum_tpu.graph.state import Attention, Layout
 
 Array = Any  # on the devices; it is freed with its last reference
 Platform = Literal["cpu", "gpu", "tpu"]

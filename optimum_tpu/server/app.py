@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from optimum_tpu import __version__
 from optimum_tpu.server import routes
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.gate import Gate
+from optimum_tpu.server.middleware import Gate
 from optimum_tpu.server.responses import error_response
 from optimum_tpu.server.service import Service
 

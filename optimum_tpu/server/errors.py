@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from optimum_tpu.api.tokenizer import ChatTemplateError
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.tokenizer import ChatTemplateError
 
 OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
 

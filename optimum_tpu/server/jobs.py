@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from optimum_tpu.engine.request import Request, Token, Update
-from optimum_tpu.engine.text import Decode, Detokenizer, StopStrings
+from optimum_tpu.text.stream import Decode, Detokenizer, StopStrings
 
 Json = dict[str, Any]
 Ending = Literal["length", "eos", "stop"]

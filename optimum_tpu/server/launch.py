@@ -12,16 +12,16 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from optimum_tpu.api.loading import load_pretrained
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.loading.load import load_pretrained
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.app import create_app
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import Model
+from optimum_tpu.text.tokenizer import Tokenizer
 
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _LAST_STEP_SECONDS = 5

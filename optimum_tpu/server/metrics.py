@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from optimum_tpu.engine.engine import Engine, StepReport
-from optimum_tpu.server.generation import Generation
+from optimum_tpu.server.inflight import Generation
 
 _SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 41)]
 _TOKENS = [2**power for power in range(21)]

@@ -7,10 +7,10 @@ from typing import Any
 from fastapi.responses import Response, StreamingResponse
 
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.generation import Generation
+from optimum_tpu.server.inflight import Generation
 from optimum_tpu.server.jobs import Exchange, StreamedExchange
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
+from optimum_tpu.text.model import Model
 
 # All ASCII, because some clients take U+2028 and its like for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode

@@ -9,14 +9,14 @@ from fastapi import APIRouter, Body, Request, Response
 
 from optimum_tpu import __version__
 from optimum_tpu.server import responses
-from optimum_tpu.server.bodies import AnyBody, ChatBody, CompletionBody, GenerateBody, VertexBody
-from optimum_tpu.server.chat import ChatExchange, tokenize_chat
-from optimum_tpu.server.completions import CompletionExchange
 from optimum_tpu.server.jobs import Json, StreamedExchange
-from optimum_tpu.server.model import Model
+from optimum_tpu.server.protocols.bodies import AnyBody, ChatBody, CompletionBody, GenerateBody, VertexBody
+from optimum_tpu.server.protocols.chat import ChatExchange, tokenize_chat
+from optimum_tpu.server.protocols.completions import CompletionExchange
+from optimum_tpu.server.protocols.tgi import GenerateExchange, tokenize
+from optimum_tpu.server.protocols.vertex import VertexExchange
 from optimum_tpu.server.service import Service
-from optimum_tpu.server.tgi import GenerateExchange, tokenize
-from optimum_tpu.server.vertex import VertexExchange
+from optimum_tpu.text.model import Model
 
 router = APIRouter()
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.generation import Generation
+from optimum_tpu.server.inflight import Generation
 from optimum_tpu.server.jobs import Exchange
 from optimum_tpu.server.metrics import Metrics
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.relay import Relay
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import Model
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Exchange)

@@ -127,7 +127,7 @@ def test_each_device_holds_its_share(accelerate, runtime):
     held = []
     for model in models:
         model(torch.tensor(prompts(8)))
-        arrays = model._loaded.engine.stepper.programs.arrays
+        arrays = model._loaded.engine.executor.programs.arrays
         for kind in ("parameter", "cache"):
             shards = [x.addressable_shards for name, x in arrays.items() if name.startswith(kind)]
             held.append([sum(shard.data.nbytes for shard in own) for own in zip(*shards)])

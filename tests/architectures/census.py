@@ -14,8 +14,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_tpu import AutoModelForCausalLM, UnsupportedError
-from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes import kernels
+from optimum_tpu.graph.state import Attention
+from optimum_tpu.kernels import dispatch
 from tests.models import logit_error, reference
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def tpu_path(model_type, layers):
 
     def paths(kv_heads):
         sized = (replace(layer, key_size=size, kv_heads=kv_heads, dtype=torch.bfloat16) for layer in layers)
-        return " and ".join(sorted({kernels.layout(layer, "tpu").path for layer in sized}))
+        return " and ".join(sorted({dispatch.layout(layer, "tpu").path for layer in sized}))
 
     return paths(2) if paths(1) == paths(2) else f"{paths(1)} if each chip has one key-value head, else {paths(2)}"
 

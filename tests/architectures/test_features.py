@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM
-from optimum_tpu.bench.shapes import shape_config
-from optimum_tpu.graph.parts import Parts
+from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.tools.bench.shapes import shape_config
 from tests.models import REAL_MODELS, logit_error, padded, prompts, reference, small_config
 from tests.tpu_path.audit import blueprint_for
 
@@ -27,7 +27,7 @@ def test_layers_that_share_keys_share_a_cache(accelerate):
     module = reference("gemma4_text", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2)
     model = accelerate(module, **ONE_BUCKET)
     assert logit_error(model, module, LENGTHS) < 1e-4
-    assert sum(name.startswith("cache") for name in model._loaded.engine.stepper.programs.arrays) == 2
+    assert sum(name.startswith("cache") for name in model._loaded.engine.executor.programs.arrays) == 2
 
 
 @pytest.mark.parametrize(("devices", "width"), [(1, 32), (4, 256)], ids=["whole", "by width and by expert"])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from optimum_tpu.bench import batch
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.tools.bench import batch
 
 pytestmark = pytest.mark.long
 

@@ -90,7 +90,7 @@ def version_1(tmp_path, monkeypatch):
 
 
 def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
-    from optimum_tpu.api.tokenizer import Tokenizer
+    from optimum_tpu.text.tokenizer import Tokenizer
 
     with version_1() as job:
         assert (job.total, job.output.rows, job.output.failures) == (4, 2, 1)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from optimum_tpu.api.defaults import with_parameters
 from optimum_tpu.batch.parameters import merge
 from optimum_tpu.batch.records import Record
 from optimum_tpu.batch.rows import Row, read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Sampling
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.parameters import with_parameters
 
 HELLO = [{"role": "user", "content": "hello"}]
 

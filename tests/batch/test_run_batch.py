@@ -101,7 +101,7 @@ def test_rows_that_cannot_run_do_not_stop_the_rest(run, batch_tokenizer):
 
 
 def test_a_failed_device_stops_the_job_and_blames_no_row(run, batch_model, monkeypatch):
-    monkeypatch.setattr(batch_model._loaded.engine.stepper, "forward", lambda chunks: 1 / 0)
+    monkeypatch.setattr(batch_model._loaded.engine.executor, "forward", lambda chunks: 1 / 0)
     with pytest.raises(DeviceError, match="division by zero"):
         run([{"prompt": "a"}])
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM, CheckpointError
-from tests.checkpoint.test_loading import assert_equals_transformers, edit_config, edit_tensors
+from tests.loading.test_load import assert_equals_transformers, edit_config, edit_tensors
 from tests.models import SMALL_LIMITS, reference
 
 MATRICES = re.compile(r"(proj|proj_with_mqa|\.w\d)(\.weight)?$")

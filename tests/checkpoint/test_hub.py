@@ -15,14 +15,14 @@ import pytest
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM, CheckpointError, pipeline
-from optimum_tpu.api.tokenizer import load_tokenizer
 from optimum_tpu.batch.job import run_batch
 from optimum_tpu.cli import main
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server import launch
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.tokenizer import load_tokenizer
 from tests.checkpoint.fake_hub import FakeHub, Handler
-from tests.checkpoint.test_loading import assert_equals_transformers, edit_config
+from tests.loading.test_load import assert_equals_transformers, edit_config
 from tests.models import CHAT_TEMPLATE, SMALL_LIMITS, byte_tokenizer, reference
 
 EOS = [2, 7]  # the generation config alone has both

@@ -7,15 +7,15 @@ import sys
 import pytest
 import torch
 
-from optimum_tpu.api import loading
-from optimum_tpu.api.tokenizer import Tokenizer
 from optimum_tpu.cli.arguments import DEFAULT_MODEL
+from optimum_tpu.loading import load as loading
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import Model
+from optimum_tpu.text.tokenizer import Tokenizer
 from tests.docs.pages import MANUAL_PAGES, README, ROOT
 from tests.models import SMALL_LIMITS, prompts, reference
 

@@ -13,7 +13,7 @@ import yaml
 
 from optimum_tpu.api import auto
 from optimum_tpu.cli import COMMANDS, build_parser
-from optimum_tpu.engine.memory import _DEFAULTS
+from optimum_tpu.loading.memory import _DEFAULTS
 from optimum_tpu.options import LoadOptions
 from tests.docs.pages import MANUAL, MANUAL_PAGES, PAGES, README, ROOT, Page, spans
 

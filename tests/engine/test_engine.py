@@ -11,13 +11,13 @@ from unittest import mock
 import pytest
 import torch
 
-from optimum_tpu.engine import memory
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
-from optimum_tpu.runtimes import kernels
-from optimum_tpu.runtimes.kernels import cache
+from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.attention import writes as cache
+from optimum_tpu.loading import memory
 from tests.engine.running import engine_of, solo_tokens, tokens_of, updates_of
 from tests.models import padded, prompts, reference
 
@@ -63,9 +63,9 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
 
     def by_page(platform, layer, pages, k, v, batch):
         traced.append(len(k))
-        return cache.write_by_page(pages, kernels.path_of(layer, platform).rows(k, v, layer), batch)
+        return cache.write_by_page(pages, dispatch.path_of(layer, platform).rows(k, v, layer), batch)
 
-    monkeypatch.setattr(kernels, "write_cache", by_page)
+    monkeypatch.setattr(dispatch, "write_cache", by_page)
     limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}
     model, rows = accelerate(llama, **limits), prompts(90, 85, 3, 41, 1, 18, 33)
     traced.clear()  # on an accelerator, the check at load has written too
@@ -87,7 +87,7 @@ def test_nan_in_free_pages_and_padding_rows_reaches_no_live_row(accelerate, llam
     poisoned.load_state_dict(llama.state_dict())
     poisoned.model.embed_tokens.weight.data[0] = torch.nan  # padding rows hold token 0
     model, rows = accelerate(poisoned), prompts(3, 18, 5)
-    programs = engine_of(model).stepper.programs
+    programs = engine_of(model).executor.programs
     tokens_of(model, [Request([7], 1)])
     caches = programs.stages.build("layers", 1).graph.donated
     filled = programs.runtime.compile(
@@ -122,11 +122,11 @@ def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate, ro
     ((update,),) = updates_of(model, [Request(prompt, 0, prompt_logprobs=True)])
     expected = module(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)[range(47), prompt[1:]]
     assert [token.logprob for token in update.prompt[1:]] == pytest.approx(expected.tolist(), abs=10 * rounding)
-    assert max(size for name, size in engine_of(model).stepper.programs._compiled if name != "layers") == 4
+    assert max(size for name, size in engine_of(model).executor.programs._compiled if name != "layers") == 4
 
 
 def test_steps_upload_only_what_has_changed(model, monkeypatch):
-    runtime, names = engine_of(model).stepper.programs.runtime, []
+    runtime, names = engine_of(model).executor.programs.runtime, []
     upload = runtime.upload
     monkeypatch.setattr(runtime, "upload", lambda node, x: names.append(node.attrs["name"]) or upload(node, x))
     tokens_of(model, [Request([5, 6, 7], 12, Sampling(top_p=0.9, **PENALISED))])
@@ -176,7 +176,7 @@ def test_threads_share_one_batch(model, llama):
     [("the device failed", "^the device failed$"), ("RESOURCE_EXHAUSTED: 4GiB\nmore", "lower cache_tokens.*4GiB.$")],
 )
 def test_a_step_that_fails_with_its_cache_fails_only_its_own_requests(model, llama, monkeypatch, failure, told):
-    programs, (prompt,) = engine_of(model).stepper.programs, prompts(20, seed=3)
+    programs, (prompt,) = engine_of(model).executor.programs, prompts(20, seed=3)
     expected = greedy_reference(llama, prompt, 5)
     assert tokens_of(model, [Request(prompt, 5)]) == [expected]
 
@@ -212,7 +212,7 @@ def test_nothing_compiles_once_its_bucket_has(model, runtime):
 @pytest.mark.parametrize("limits", [{"max_batch_size": 3}, {"max_batch_size": 1, "max_total_tokens": 10}], ids=str)
 def test_warming_up_runs_every_program_and_changes_no_later_token(accelerate, llama, monkeypatch, limits):
     model, ran = accelerate(llama, max_step_tokens=4, **limits), set()
-    programs = engine_of(model).stepper.programs
+    programs = engine_of(model).executor.programs
     run = programs.run
     monkeypatch.setattr(
         programs, "run", lambda name, size=0, **given: ran.add((name, size)) or run(name, size, **given)
@@ -227,7 +227,7 @@ def test_closing_or_dropping_the_model_frees_the_devices(accelerate, llama, how)
     model = accelerate(llama)
     model.generate(**padded(prompts(3)), max_new_tokens=2)
     engine, thread = engine_of(model), engine_of(model)._thread
-    arrays = [weakref.ref(array) for array in engine.stepper.programs.arrays.values()]
+    arrays = [weakref.ref(array) for array in engine.executor.programs.arrays.values()]
     if how == "close":
         model.close()
         with pytest.raises(DeviceError, match="closed"):

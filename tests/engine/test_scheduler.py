@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
-from optimum_tpu.engine.stages import unpack
-from optimum_tpu.engine.stepper import Stepper
+from optimum_tpu.executor.executor import DeviceExecutor
+from optimum_tpu.executor.stages import unpack
 
 VOCABULARY, EOS = 7, 6
 
@@ -67,7 +67,7 @@ def arrivals(draw):
 @given(st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 3), st.integers(4, 9))
 def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(jobs, page_size, spare, step_tokens):
     limits = Limits(VOCABULARY, 20, 4, step_tokens, page_size, -(-20 // page_size) + spare)
-    engine, clock, faults = Engine(Stepper(ToyPrograms(limits))), [0], []
+    engine, clock, faults = Engine(DeviceExecutor(ToyPrograms(limits))), [0], []
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
 
     def submit(job):
@@ -109,7 +109,7 @@ def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(j
 
 
 def test_a_decode_loop_that_asks_for_logits_runs_each_token_once():
-    engine, tokens, run = Engine(Stepper(ToyPrograms(Limits(VOCABULARY, 20, 4, 8, 4, 8)))), [1, 2, 3], []
+    engine, tokens, run = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 20, 4, 8, 4, 8)))), [1, 2, 3], []
     engine.on_step = lambda report: run.append(report.tokens)
     for _ in range(10):
         (update,) = engine.stream([Request(tokens, 0, logits=1)])

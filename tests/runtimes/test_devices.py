@@ -8,11 +8,11 @@ import pytest
 from jax._src import hardware_utils
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
-from optimum_tpu.api import diagnosis
 from optimum_tpu.cli import main
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.runtimes import hardware, open_runtime
 from optimum_tpu.runtimes.jax import cluster, devices, parity
+from optimum_tpu.tools import doctor
 
 
 @pytest.fixture(autouse=True)
@@ -113,19 +113,19 @@ def test_a_number_of_chips_that_forms_no_mesh_is_refused_with_those_that_do(monk
         open_runtime("jax", count)
 
 
-def doctor(capsys):
+def run_doctor(capsys):
     status = main(["doctor", "--runtime", "jax"])
     return status, [line.split(None, 2) for line in capsys.readouterr().out.splitlines()]
 
 
 def test_doctor_passes_on_a_sound_machine(capsys):
-    status, lines = doctor(capsys)
+    status, lines = run_doctor(capsys)
     assert status == 0 and {topic for _, topic, _ in lines} == {"versions", "TPU", "cache", "devices", "kernels"}
 
 
 def test_doctor_names_who_holds_the_tpu(machine, capsys):
     machine.open_file(os.getppid(), "/dev/accel0")
-    status, lines = doctor(capsys)
+    status, lines = run_doctor(capsys)
     errors = {topic: text for level, topic, text in lines if level == "error"}
     assert status == 1 and all(f"process {os.getppid()}" in errors[topic] for topic in ("TPU", "devices"))
 
@@ -134,18 +134,18 @@ def test_doctor_fails_a_kernel_that_is_wrong_or_breaks_and_goes_on(monkeypatch, 
     errors = iter([float("nan"), 0.5, 0.0])
     monkeypatch.setattr(parity.check, "attention_error", lambda *_: next(errors))
     monkeypatch.setattr(parity.check, "experts_error", lambda *_: 1 / 0)
-    status, lines = doctor(capsys)
+    status, lines = run_doctor(capsys)
     assert status == 1 and [x[0] for x in lines if x[1] == "kernels"] == ["error", "error", "ok", "error"]
 
 
 def test_doctor_says_which_version_does_not_match(machine, monkeypatch):
-    real = diagnosis._version
-    monkeypatch.setattr(diagnosis, "_version", lambda name: "0.0.17" if name == "libtpu" else real(name))
-    (error,) = [finding.text for finding in diagnosis.versions("jax") if finding.level == "error"]
+    real = doctor._version
+    monkeypatch.setattr(doctor, "_version", lambda name: "0.0.17" if name == "libtpu" else real(name))
+    (error,) = [finding.text for finding in doctor.versions("jax") if finding.level == "error"]
     assert "jax needs libtpu==" in error and "0.0.17 is installed" in error and "restart the kernel" in error
 
 
 @pytest.mark.parametrize("value", ["off", f"{__file__}/cache"])
 def test_doctor_warns_of_a_cache_that_keeps_nothing(monkeypatch, value):
     monkeypatch.setenv("OPTIMUM_TPU_CACHE", value)
-    assert diagnosis.cache().level == "warning"
+    assert doctor.cache().level == "warning"

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM
-from optimum_tpu.api import loading
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, UnsupportedError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
+from optimum_tpu.loading import load as loading
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
 from tests.models import SMALL_LIMITS, logit_error, padded, prompts, reference
@@ -77,7 +77,7 @@ def test_a_step_writes_each_cache_where_it_lies(sharded, opened):
     from torch_xla import _XLAC
 
     sample(sharded, 4)
-    programs = sharded._loaded.engine.stepper.programs
+    programs = sharded._loaded.engine.executor.programs
     before = {name: array for name, array in programs.arrays.items() if name.startswith("cache")}
     addresses = {} if opened.mesh.spmd else {name: _XLAC._unsafe_buffer_pointer(x) for name, x in before.items()}
     sample(sharded, 5)

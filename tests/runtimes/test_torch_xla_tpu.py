@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from optimum_tpu.engine.limits import Limits
-from optimum_tpu.engine.stages import Stages
-from optimum_tpu.graph import skeleton
-from optimum_tpu.graph.capture import capture
-from optimum_tpu.graph.parts import Parts
-from optimum_tpu.runtimes import kernels, open_runtime
+from optimum_tpu.executor.stages import Stages
+from optimum_tpu.graph.capture import skeleton
+from optimum_tpu.graph.capture.capture import capture
+from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.kernels import dispatch
+from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
 from optimum_tpu.runtimes.protocol import Target
-from optimum_tpu.runtimes.slices import Slice
+from optimum_tpu.slices import Slice
 from tests.models import small_config
 
 pytestmark = pytest.mark.skipif("config.getoption('runtime') != 'torch_xla'", reason="needs --runtime torch_xla")
@@ -31,7 +32,7 @@ def stages_of(model_type, devices, int8=False):
     module = skeleton.from_config(small_config(model_type, **SIZES, head_dim=128), torch.bfloat16, False)
     parts = Parts.of(capture(module), devices, int8=int8)
     limits = Limits(parts.vocab_size, 1024, 8, 512, page_size=128, pages=1000, devices=devices, min_step_tokens=16)
-    return Stages(parts, limits, lambda layer: kernels.layout(layer, "tpu"))
+    return Stages(parts, limits, lambda layer: dispatch.layout(layer, "tpu"))
 
 
 def traced_for_a_tpu(graph, mesh):

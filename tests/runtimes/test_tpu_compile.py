@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from optimum_tpu.bench.shapes import shape_config
 from optimum_tpu.runtimes.jax.absent import has_compiler
+from optimum_tpu.tools.bench.shapes import shape_config
 from tests.architectures.families import FAMILIES, real_width_config
 from tests.models import REAL_MODELS
 from tests.runtimes.compiled import Compiled

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from optimum_tpu.api.loading import load_pretrained
-from optimum_tpu.api.tokenizer import Tokenizer
+from optimum_tpu.loading.load import load_pretrained
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import Model
+from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import SMALL_LIMITS, byte_tokenizer
 from tests.server.harness import MAX_TOTAL_TOKENS, PATIENCE, Client, wait_for
 
@@ -97,7 +97,7 @@ class _Steps:
 @pytest.fixture
 def steps(serve, loaded, monkeypatch):
     """Holds each step of the engine until the test allows it."""
-    steps = _Steps(loaded.engine.stepper.forward)
-    monkeypatch.setattr(loaded.engine.stepper, "forward", steps)
+    steps = _Steps(loaded.engine.executor.forward)
+    monkeypatch.setattr(loaded.engine.executor, "forward", steps)
     yield steps
     steps.allow()

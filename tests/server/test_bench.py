@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from optimum_tpu.api.tokenizer import Tokenizer
-from optimum_tpu.bench.http import PROTOCOLS, Load, ServerError, compare_with_engine, load_server
+from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.tools.bench.http import PROTOCOLS, Load, ServerError, compare_with_engine, load_server
 from tests.models import byte_tokenizer
 
 LOAD = Load(clients=3, requests=5, prompt_words=3, new_tokens=6)

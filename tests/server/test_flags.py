@@ -99,7 +99,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(read, flags, variables, name
 
 def test_the_parser_needs_no_framework_and_the_help_shows_no_key():
     absent = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'pydantic', 'uvicorn', 'torch', 'jax']))"
-    code = f"{absent}; import optimum_tpu.bench.http; from optimum_tpu.cli import main; main(['serve', '--help'])"
+    code = f"{absent}; import optimum_tpu.tools.bench.http; from optimum_tpu.cli import main; main(['serve', '--help'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=os.environ | {"API_KEY": "sesame"})
     assert done.returncode == 0 and b"--api-key" in done.stdout and b"sesame" not in done.stdout
 

@@ -7,14 +7,14 @@ import threading
 
 import pytest
 
-from optimum_tpu.api.tokenizer import Tokenizer
-from optimum_tpu.server import generation
+from optimum_tpu.server import inflight
 from optimum_tpu.server.app import create_app
-from optimum_tpu.server.grammar import Grammars
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.grammar import Grammars
+from optimum_tpu.text.model import Model
+from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import byte_tokenizer
 from tests.server.harness import HELLO, PATIENCE, Client, parse_events, wait_for
 
@@ -87,7 +87,7 @@ def test_a_stop_string_ends_the_engines_work(client, loaded, say, steps):
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, steps, monkeypatch):
     """It calls the application as uvicorn does, since a socket would first take megabytes."""
-    monkeypatch.setattr(generation, "BACKLOG", 20)
+    monkeypatch.setattr(inflight, "BACKLOG", 20)
     service = Service(Settings())
     service.open(Model("tiny", loaded, Tokenizer(byte_tokenizer()), service.settings))
 
@@ -139,7 +139,7 @@ def test_a_failing_engine_is_unhealthy_until_it_recovers_by_itself(client, loade
         raise RuntimeError("the device is lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(loaded.engine.stepper, "forward", fail)
+        patch.setattr(loaded.engine.executor, "forward", fail)
         response = client.post("/generate", inputs="Hi")
         assert (response.status_code, response.json()["error_type"]) == (424, "generation")
         (event,) = client.events("/generate_stream", inputs="Hi")

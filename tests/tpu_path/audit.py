@@ -1,11 +1,11 @@
 """What the engine's programs for a TPU must be like, whether they are `Lowered` by JAX or `Compiled` by libtpu."""
 
-from optimum_tpu.api.blueprint import Blueprint, choose_context, choose_dtype
-from optimum_tpu.engine.stages import SAMPLER
-from optimum_tpu.graph import skeleton
+from optimum_tpu.executor.stages import SAMPLER
+from optimum_tpu.graph.capture import skeleton
+from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
-from optimum_tpu.runtimes.slices import Slice
+from optimum_tpu.slices import Slice
 
 BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 _NO_KERNEL = ("gpt-oss", "Gemma", "DeepSeek V3")  # on a v5e-8: sinks, or several wide heads on a chip

@@ -3,7 +3,7 @@
 import pytest
 
 from optimum_tpu import disk_cache
-from optimum_tpu.api import loading
+from optimum_tpu.loading import load as loading
 from tests.tpu_path import interpreter
 
 

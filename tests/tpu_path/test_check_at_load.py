@@ -8,19 +8,20 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM
-from optimum_tpu.api import diagnosis
-from optimum_tpu.api.tokenizer import Tokenizer
-from optimum_tpu.engine import kernel_check, verdicts
-from optimum_tpu.engine.verdicts import Verdict
 from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.kernels.attention import tpu as tpu_attention
+from optimum_tpu.kernels.experts import tpu as tpu_experts
+from optimum_tpu.loading import kernel_check, verdicts
+from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
-from optimum_tpu.runtimes.kernels import tpu_attention, tpu_experts
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import Model
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
-from tests.hosts.threads import on_each, three_hosts
+from optimum_tpu.text.model import Model
+from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.tools import doctor
 from tests.models import padded, prompts, reference
+from tests.runtimes.hosts.threads import on_each, three_hosts
 from tests.server.harness import Client
 from tests.tpu_path.audit import blueprint_for
 from tests.tpu_path.interpreter import InterpretedTpu
@@ -128,10 +129,10 @@ def test_a_failure_of_the_machine_s_is_not_held_against_the_kernel(small, monkey
 
 def test_doctor_and_info_show_the_verdict(chat_checkpoint, monkeypatch):
     monkeypatch.setattr(tpu_attention, "attend", lambda q, *rest: q)
-    assert not list(diagnosis.kept_verdicts())
+    assert not list(doctor.kept_verdicts())
     loaded = AutoModelForCausalLM.from_pretrained(chat_checkpoint, runtime="jax", **LIMITS)._loaded
     (verdict,) = loaded.blueprint.verdicts
-    (finding,) = (x for x in diagnosis.diagnose("jax") if "at load" in x.text)
+    (finding,) = (x for x in doctor.diagnose("jax") if "at load" in x.text)
     assert (finding.level, finding.text) == ("warning", f"at load on TPU v5 lite, {verdict}")
     service = Service(Settings(port=0))
     service.open(Model("tiny", loaded, Tokenizer.load(str(chat_checkpoint), LoadOptions()), service.settings))

@@ -6,13 +6,13 @@ import jax
 import pytest
 import torch
 
-from optimum_tpu.bench.shapes import shape_config
-from optimum_tpu.engine import memory
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import closed
-from optimum_tpu.graph.paging import Attention, Batch
-from optimum_tpu.runtimes.kernels import tpu_attention
-from optimum_tpu.runtimes.slices import GENERATIONS, vmem_bytes
+from optimum_tpu.graph.state import Attention, Batch
+from optimum_tpu.kernels.attention import tpu as tpu_attention
+from optimum_tpu.loading import memory
+from optimum_tpu.slices import GENERATIONS, vmem_bytes
+from optimum_tpu.tools.bench.shapes import shape_config
 from tests.tpu_path.audit import blueprint_for
 from tests.tpu_path.chip_memory import assert_kernels_fit, assert_step_fits, chip_of
 from tests.tpu_path.lowered import SLICES, Lowered, lowered_for

@@ -10,8 +10,9 @@ import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes.kernels import check, tpu_attention
+from optimum_tpu.graph.state import Attention
+from optimum_tpu.kernels import check
+from optimum_tpu.kernels.attention import tpu as tpu_attention
 from tests.tpu_path.interpreter import V5E, interpreting
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=128, value_size=128, dtype=torch.float32, scale=0.09)

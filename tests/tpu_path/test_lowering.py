@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from optimum_tpu.bench.shapes import shape_config
-from optimum_tpu.engine.kernel_trials import comparison
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.kernel_layers import kernel_layers
-from optimum_tpu.runtimes.kernels import tpu_experts
+from optimum_tpu.kernels.experts import tpu as tpu_experts
+from optimum_tpu.loading.kernel_trials import comparison
+from optimum_tpu.tools.bench.shapes import shape_config
 from tests.architectures.families import FAMILIES, real_width_config
 from tests.tpu_path import audit
 from tests.tpu_path.audit import BUCKETS, blueprint_for

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.long
 HOLDABLE = """
 import os, sys, time
 from optimum_tpu.cli import main
-from optimum_tpu.engine.stepper import Stepper
+from optimum_tpu.executor.executor import DeviceExecutor
 
-def forward(*arguments, original=Stepper.forward):
+def forward(*arguments, original=DeviceExecutor.forward):
     while os.path.exists(os.environ["HOLD"]):
         time.sleep(0.01)
     original(*arguments)
 
-Stepper.forward = forward
+DeviceExecutor.forward = forward
 sys.exit(main())
 """
 

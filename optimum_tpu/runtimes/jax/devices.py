@@ -12,7 +12,7 @@ from optimum_tpu.runtimes.hosts import Hosts, Seat
 from optimum_tpu.runtimes.jax import cluster
 from optimum_tpu.runtimes.jax.program_cache import keep_programs, keep_programs_on_every_host
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
-from optimum_tpu.runtimes.slices import require_a_block
+from optimum_tpu.slices import require_a_block
 
 MINIMUM_JAX = (0, 10)
 _INSTALL = 'run `pip install -U "jax[tpu]"`, and in a notebook restart the kernel'

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 
 from optimum_tpu.graph.ir import POINTWISE, Node
-from optimum_tpu.runtimes import kernels
-from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
-from optimum_tpu.runtimes.kernels.products import linear, precision
+from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.dtypes import jax_dtype
+from optimum_tpu.kernels.products import linear, precision
 from optimum_tpu.runtimes.protocol import Target
 
 AXIS = "model"
@@ -37,8 +37,8 @@ def lower(target: Target, node: Node, *inputs: Array) -> Array:
         return _POINTWISE[op](*(_expand(x, shape) for x in inputs))
     if op in _REDUCTIONS:
         return _REDUCTIONS[op](inputs[0], axis=dim, keepdims=True).astype(dtype)
-    if op in kernels.OPERATORS:
-        return kernels.apply(target, node, *inputs)
+    if op in dispatch.OPERATORS:
+        return dispatch.apply(target, node, *inputs)
     match op, inputs:
         case "full", ():
             return lax.full(shape, node.attrs["value"], dtype)

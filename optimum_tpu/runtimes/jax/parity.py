@@ -7,9 +7,8 @@ from functools import partial
 import torch
 
 from optimum_tpu.graph.kernel_layers import GroupedProduct
-from optimum_tpu.graph.paging import Attention
-from optimum_tpu.runtimes import kernels
-from optimum_tpu.runtimes.kernels import check
+from optimum_tpu.graph.state import Attention
+from optimum_tpu.kernels import check, dispatch
 from optimum_tpu.runtimes.protocol import Target
 
 _DECODE_AND_PREFILL = [(200, 201), (0, 1), (120, 161), (0, 17)]  # one chunk crosses into a new page
@@ -29,6 +28,6 @@ def comparisons(target: Target) -> Iterator[tuple[str, Callable[[], float], floa
     }
     for name, layer in layers.items():
         measure = partial(check.attention_error, layer, target, _DECODE_AND_PREFILL, 64, 128)
-        yield f"{name} ({kernels.layout(layer, platform).path})", measure, tolerance
+        yield f"{name} ({dispatch.layout(layer, platform).path})", measure, tolerance
     product = GroupedProduct(6, 256, 384, 2, dtype, dtype, dtype)
     yield "experts", partial(check.experts_error, product, platform, 32), tolerance

@@ -13,10 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.kernel_layers import KernelLayer
-from optimum_tpu.graph.paging import Attention, Layout
-from optimum_tpu.runtimes import kernels
+from optimum_tpu.graph.state import Attention, Layout
+from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.jax.lowering import AXIS, lower
-from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.protocol import Program, Target
 
 
@@ -48,10 +48,10 @@ class JaxRuntime:
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
     def path(self, layer: KernelLayer) -> str:
-        return kernels.path_of(layer, self.platform).NAME
+        return dispatch.path_of(layer, self.platform).NAME
 
     def layout(self, layer: Attention) -> Layout:
-        return kernels.layout(layer, self.platform)
+        return dispatch.layout(layer, self.platform)
 
     def place(self, node: Node, value: Callable[[int], torch.Tensor]) -> jax.Array:
         shards = []

@@ -12,13 +12,13 @@ from jaxlib import _jax
 from torch_xla._internal.jax_workarounds import jax_env_context
 
 from optimum_tpu.graph.ir import Node
-from optimum_tpu.runtimes import kernels
+from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.jax.lowering import lower
-from optimum_tpu.runtimes.kernels.dtypes import jax_dtype
 from optimum_tpu.runtimes.protocol import Target
 
 KERNELS = (
-    kernels.OPERATORS
+    dispatch.OPERATORS
     | {"linear", "matmul"}  # torch_xla's take their precision from the process, and give no choice of result type
     | {"amax", "amin", "argmax"}  # torch_xla's pass over NaN, and never give an infinity that is all there is
     | {"floor_divide"}  # torch_xla's divides integers as floats

@@ -13,8 +13,8 @@ from torch_xla._internal.jax_workarounds import jax_env_context
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.kernel_layers import KernelLayer
-from optimum_tpu.graph.paging import Attention, Layout
-from optimum_tpu.runtimes import kernels
+from optimum_tpu.graph.state import Attention, Layout
+from optimum_tpu.kernels import dispatch
 from optimum_tpu.runtimes.protocol import Platform, Program, Target
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 from optimum_tpu.runtimes.torch_xla.program import TracedProgram
@@ -37,10 +37,10 @@ class TorchXlaRuntime:
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
     def path(self, layer: KernelLayer) -> str:
-        return kernels.path_of(layer, self.platform).NAME
+        return dispatch.path_of(layer, self.platform).NAME
 
     def layout(self, layer: Attention) -> Layout:
-        return kernels.layout(layer, self.platform)
+        return dispatch.layout(layer, self.platform)
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Tensor:
         return self.mesh.place(node, value)

@@ -1,0 +1,1 @@
+"""Runs the engine's steps on the devices."""

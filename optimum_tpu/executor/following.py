@@ -1,0 +1,70 @@
+"""Several hosts: the first runs the engine and announces each call to its programs, and the others repeat the call."""
+
+import logging
+import threading
+from collections.abc import Iterable
+from typing import NoReturn
+
+import numpy as np
+
+from optimum_tpu.executor.programs import Key, Programs
+from optimum_tpu.executor.stages import Stages
+from optimum_tpu.runtimes.hosts import Hosts
+from optimum_tpu.runtimes.protocol import Array, Runtime
+
+logger = logging.getLogger(__name__)
+
+
+class LeadingPrograms(Programs):
+    def __init__(self, runtime: Runtime, stages: Stages, parameters: dict[str, Array], hosts: Hosts) -> None:
+        super().__init__(runtime, stages, parameters)
+        self._hosts, self._waiting = hosts, threading.Lock()
+
+    def compile(self, keys: Iterable[Key]) -> None:
+        """Waits for the followers too, so that a slow compiler is not taken for a stalled step."""
+        if missing := [key for key in keys if key not in self._compiled]:
+            with self._waiting:
+                self._hosts.send(["compile", missing])
+                try:
+                    super().compile(missing)
+                finally:
+                    self._hosts.receive()
+
+    def run(self, name: str, size: int = 0, /, **given: np.ndarray | str) -> None:
+        self._hosts.check()
+        self.compile([(name, size)])
+        names = {key: value for key, value in given.items() if isinstance(value, str)}
+        uploads = {key: value for key, value in given.items() if not isinstance(value, str)}
+        self._hosts.send(["run", name, size, names], uploads)
+        try:
+            super().run(name, size, **given)
+        except Exception as error:  # the followers have started a step that this host will never join
+            raise self._hosts.fail(f"a step failed ({error})") from error
+
+    def drop_state(self) -> None:
+        self._hosts.send(["drop_state"])
+        super().drop_state()
+
+    def close(self) -> None:
+        self._hosts.send(["close"])
+        super().close()
+
+
+def follow(programs: Programs, hosts: Hosts) -> NoReturn:
+    """Raises SystemExit(0) when the first host's process ends, and DeviceError if a host is lost."""
+    logger.info("Host %d of %d follows %s", hosts.seat.index, hosts.seat.count, hosts.seat.first_host)
+    while True:
+        ((call, uploads),) = hosts.receive()
+        try:
+            match call:
+                case ["run", name, size, names]:
+                    programs.run(name, size, **names, **uploads)
+                case ["compile", keys]:
+                    programs.compile(map(tuple, keys))
+                    hosts.send("compiled")
+                case ["drop_state"]:
+                    programs.drop_state()
+                case ["close"]:
+                    programs.close()
+        except BaseException as error:
+            raise hosts.fail(f"a step failed ({error!r})") from error

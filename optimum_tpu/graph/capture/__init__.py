@@ -1,0 +1,1 @@
+"""From a transformers module to a graph."""

@@ -1,0 +1,1 @@
+"""From the model's graph to the program of one device."""

@@ -1,0 +1,148 @@
+"""Paged attention as one Pallas kernel for a GPU, over the portable path's cache.
+
+A block takes one key-value head, and a few tokens of one sequence with all their query heads. When a step has too few
+tokens to fill the GPU, several blocks share a sequence's keys and their results are merged.
+"""
+
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plgpu
+
+from optimum_tpu.graph.state import Attention, Batch
+from optimum_tpu.kernels.attention.portable import first_visible, row_shape, rows
+from optimum_tpu.kernels.products import precision
+from optimum_tpu.kernels.tiles import tiles
+from optimum_tpu.runtimes.protocol import Target
+
+__all__ = ["NAME", "attend", "row_shape", "rows", "serves"]
+NAME = "GPU kernel"
+_BLOCKS = 256  # keep about this many busy
+_FEW_ROWS = 16  # the smallest product
+_MASKED = -1e30
+_LOG2_E = 1.4426950408889634
+
+
+def serves(layer: Attention) -> bool:
+    return True
+
+
+def _lanes(size: int) -> tuple[Array, Array | bool]:
+    """Triton's blocks are powers of two. Returns the indices, and which of them are real."""
+    lanes = jnp.arange(max(16, pl.next_power_of_2(size)))[None]
+    return lanes, lanes.size == size or lanes < size
+
+
+def _load(ref: Any, mask: Array | bool) -> Array:
+    """A plain True stands for no mask."""
+    return plgpu.load(ref) if isinstance(mask, bool) else plgpu.load(ref, mask=mask, other=0)
+
+
+def _exp2(x: Array, factor: float, shift: Array, interpret: bool) -> Array:
+    """Of `x * factor + shift`, in two instructions. XLA's take six, since it fuses nothing and keeps denormals."""
+    if interpret:
+        return jnp.exp2(x * factor + shift)
+    code, arguments = "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;", jnp.broadcast_arrays(x, factor, shift)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    return plgpu.elementwise_inline_asm(
+        code, args=arguments, constraints="=f,f,f,f", pack=1, result_shape_dtypes=shapes
+    )[0]
+
+
+def _kernel(*refs: Any, layer: Attention, page_size: int, span: int, keys: int, splits: int, interpret: bool) -> None:
+    q_ref, cache_ref, tiles_ref, positions_ref, table_ref, out_ref, weight_ref = refs
+    head, split = pl.program_id(0), pl.program_id(2)
+    tile = pl.num_programs(1) - 1 - pl.program_id(1)  # a prompt's last tiles have the most keys, so they start first
+    sequence, token, count = (tiles_ref[i, tile] for i in range(3))
+    group = layer.heads // layer.kv_heads
+    padded_group = pl.next_power_of_2(group)
+    multiply = partial(lax.dot_general, precision=precision(q_ref), preferred_element_type=jnp.float32)
+    factor = (layer.softcap or layer.scale) * _LOG2_E
+
+    @pl.when(count > 0)
+    def _() -> None:
+        row = jnp.arange(span * padded_group)[:, None]
+        offset, member = lax.div(row, padded_group), lax.rem(row, padded_group)
+        real, place = (offset < count) & (member < group), (token + offset) * layer.heads + head * group + member
+        (key_lanes, key_real), (value_lanes, value_real) = _lanes(layer.key_size), _lanes(layer.value_size)
+        q = _load(q_ref.at[place, key_lanes], real & key_real)
+        position = positions_ref[token]
+        positions, last = position + jnp.minimum(offset, count - 1), position + count - 1
+        first, local = first_visible(positions, layer), layer.window or layer.chunk
+
+        def block(i: Array, state: tuple[Array, Array, Array], masked: bool) -> tuple[Array, Array, Array]:
+            peak, total, out = state
+            start = i * keys
+            slot = table_ref[sequence, lax.div(start, page_size)] * page_size + lax.rem(start, page_size)
+            slots, written = slot + jnp.arange(keys)[:, None], not masked or start + jnp.arange(keys)[:, None] <= last
+            k = _load(cache_ref.at[slots, head * layer.key_size + key_lanes], written & key_real)
+            scores = multiply(q, k, (((1,), (1,)), ((), ())))
+            scores = jnp.tanh(scores * (layer.scale / layer.softcap)) if layer.softcap else scores
+            if masked:
+                places = start + jnp.arange(keys)[None]
+                visible = (places <= positions) & (places >= first) if local else places <= positions
+                scores = jnp.where(visible, scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(1) * factor)
+            weights, decay = _exp2(scores, factor, -new_peak[:, None], interpret), jnp.exp2(peak - new_peak)
+            lanes = layer.kv_heads * layer.key_size + head * layer.value_size + value_lanes
+            v = _load(cache_ref.at[slots, lanes], written & value_real)
+            out = out * decay[:, None] + multiply(weights.astype(v.dtype), v, (((1,), (0,)), ((), ())))
+            return new_peak, total * decay + weights.sum(1), out
+
+        begin, end = lax.div(first_visible(position, layer), keys), lax.div(last, keys) + 1
+        share = lax.div(end - begin + splits - 1, splits)
+        begin += split * share  # in this form the compiler sees that it is not negative, which saves registers
+        end = jnp.maximum(begin, jnp.minimum(begin + share, end))
+        total = jnp.zeros(len(row), jnp.float32)
+        state = (total + _MASKED, total, jnp.zeros((len(row), value_lanes.size), jnp.float32))
+        if span * padded_group > _FEW_ROWS:  # bound by arithmetic, so keys that all its tokens see skip the masks
+            if local:
+                stop = jnp.clip(lax.div(first_visible(last, layer) + keys - 1, keys), begin, end)
+                begin, state = stop, lax.fori_loop(begin, stop, partial(block, masked=True), state)
+            stop = jnp.clip(lax.div(position + 1, keys), begin, end)
+            begin, state = stop, lax.fori_loop(begin, stop, partial(block, masked=False), state)
+        peak, total, out = lax.fori_loop(begin, end, partial(block, masked=True), state)
+        out = out * (1 / jnp.where(total > 0, total, 1))[:, None]
+        place += split * len(q_ref)
+        plgpu.store(out_ref.at[place, value_lanes], out.astype(out_ref.dtype), mask=real & value_real)
+        plgpu.store(weight_ref.at[place], ((peak + jnp.log2(total)) / _LOG2_E)[:, None], mask=real)
+
+
+@partial(jax.jit, static_argnames=("layer", "target", "interpret"))
+def attend(
+    q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, target: Target, interpret: bool = False
+) -> Array:
+    tokens, page_size = len(q), cache.shape[1]
+    row_bytes = pl.next_power_of_2(max(layer.key_size, layer.value_size)) * q.dtype.itemsize
+    decoding = tokens <= len(batch.lengths)
+    # Blocks are small enough for several to share a multiprocessor, so that one's softmax overlaps another's products.
+    block_rows = _FEW_ROWS if decoding else min(64, max(_FEW_ROWS, 32768 // row_bytes))
+    span = max(1, block_rows // pl.next_power_of_2(layer.heads // layer.kv_heads))
+    keys = min(page_size, 128 if tokens > 1 else 64, max(16, (32768 if decoding else 8192) // row_bytes))
+    work = tiles(batch.starts, tokens, span)
+    splits = min(8, max(1, _BLOCKS // (work.shape[1] * layer.kv_heads)))
+    merged = splits > 1 or sinks is not None
+    size = splits * tokens * layer.heads
+    out, weights = pl.pallas_call(
+        partial(_kernel, layer=layer, page_size=page_size, span=span, keys=keys, splits=splits, interpret=interpret),
+        out_shape=(
+            jax.ShapeDtypeStruct((size, layer.value_size), jnp.float32 if merged else q.dtype),
+            jax.ShapeDtypeStruct((size,), jnp.float32),
+        ),
+        grid=(layer.kv_heads, work.shape[1], splits),
+        compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=2 if decoding else 3),
+        interpret=interpret,
+        name="paged_attention",
+    )(q.reshape(-1, layer.key_size), cache.reshape(-1, cache.shape[2]), work, batch.positions, batch.table)
+    out = out.reshape(splits, tokens, layer.heads, -1)
+    if not merged:
+        return out[0]
+    # The weights are logarithms of each block's softmax sum. Written out term by term, the merge is a single kernel.
+    logs = [*weights.reshape(splits, tokens, layer.heads, 1), *([] if sinks is None else [sinks[:, None]])]
+    peak = reduce(jnp.maximum, logs)
+    shares = [jnp.exp(log - peak) for log in logs]
+    return jnp.divide(sum(part * share for part, share in zip(out, shares)), sum(shares)).astype(q.dtype)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the routing, and a grouped product for each platform."""

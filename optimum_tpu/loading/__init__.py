@@ -1,0 +1,1 @@
+"""From a checkpoint, a config or a module to a running engine."""

@@ -1,0 +1,47 @@
+"""What the hosts of a slice settle before they load a model, since they must all run the very same programs."""
+
+import hashlib
+from dataclasses import asdict, replace
+
+import torch
+
+from optimum_tpu import __version__
+from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.loading.blueprint import Blueprint
+from optimum_tpu.loading.memory import Memory
+from optimum_tpu.loading.placement import Read
+from optimum_tpu.runtimes.hosts import Hosts
+
+
+def agree_on_sizes(blueprint: Blueprint, hosts: Hosts) -> Blueprint:
+    """The host with the least free memory sizes the cache for all."""
+    if hosts.has_model:
+        raise UnsupportedError("on several hosts a process loads one model: start the program again for the next")
+    hosts.has_model = True
+    memories = [Memory(**values) for values in hosts.gather(asdict(blueprint.memory))]
+    blueprint = replace(blueprint, memory=min(memories, key=lambda memory: memory.free))
+    nodes = (*blueprint.parts.layers.nodes, *blueprint.parts.head.nodes)
+    graph = [(node.op, node.shape, node.dtype, node.attrs.get("value")) for node in nodes]
+    _require_equal(hosts, "model, options or version of optimum-tpu", (__version__, blueprint.limits, graph))
+    return blueprint
+
+
+def agree_on_untying(names: list[str], hosts: Hosts) -> None:
+    """Checks that all hosts untie the same tensors. If there are any, the model has grown and may be sized again."""
+    _require_equal(hosts, "set of weights", names)
+    if names:
+        hosts.has_model = False
+
+
+def compare_weights(blueprint: Blueprint, read: Read, hosts: Hosts) -> None:
+    """A corner of one matrix is enough to tell two revisions, or two random modules, apart."""
+    tensors = blueprint.parts.tensors
+    matrices = [name for name, node in tensors.items() if node.ndim > 1 and node.attrs["trained"]]
+    corner = read(min(matrices, key=lambda name: tensors[name].nbytes())).flatten()[:256]
+    _require_equal(hosts, "set of weights", corner.to(torch.float32).tolist())
+
+
+def _require_equal(hosts: Hosts, what: str, value: object) -> None:
+    digests = hosts.gather(hashlib.sha256(repr(value).encode()).hexdigest())
+    if odd := [index for index, digest in enumerate(digests) if digest != digests[0]]:
+        raise InvalidInputError(f"host {odd[0]} has another {what} than host 0: run the same command on every host")

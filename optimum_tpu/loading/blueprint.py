@@ -1,0 +1,109 @@
+"""All that can be decided from a model's structure, before any weight is fetched: its graph, its sizes, its limits."""
+
+import inspect
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optimum_tpu.engine.limits import Limits
+from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.executor.stages import Stages
+from optimum_tpu.graph import saved
+from optimum_tpu.graph.capture import rotary
+from optimum_tpu.graph.capture.capture import capture
+from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.loading import memory
+from optimum_tpu.loading.kernel_check import check_kernels
+from optimum_tpu.loading.verdicts import Verdict
+from optimum_tpu.options import LoadOptions
+from optimum_tpu.runtimes.hosts import Hosts
+from optimum_tpu.runtimes.protocol import Platform, Runtime
+
+logger = logging.getLogger(__name__)
+_UNSTATED_CONTEXT = 4096
+
+
+def stated_dtype(config: Any) -> torch.dtype:
+    dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+def choose_dtype(config: Any, options: LoadOptions, platform: Platform) -> torch.dtype:
+    if options.dtype not in (None, "auto"):
+        dtype = getattr(torch, str(options.dtype))
+    elif platform == "cpu":  # where XLA's 16-bit arithmetic is slower than float32
+        dtype = torch.float32
+    else:
+        dtype = stated_dtype(config)
+    if dtype == torch.float16 and platform == "tpu":
+        logger.warning("A TPU has no float16 arithmetic, so the model runs in bfloat16.")
+        return torch.bfloat16
+    return dtype if dtype in (torch.float32, torch.float16) else torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    runtime: Runtime
+    options: LoadOptions
+    parts: Parts
+    context: int  # the longest sequence that the model allows
+    memory: memory.Memory
+    verdicts: tuple[Verdict, ...] = ()  # on the tuned kernels, once they are checked
+
+    @classmethod
+    def of(cls, module: Any, runtime: Runtime, options: LoadOptions, context: int, edited: bool = False) -> "Blueprint":
+        """`module` is a skeleton. Unless it may have been `edited`, its config and its code determine its graph."""
+        if edited or not type(module).__module__.startswith("transformers.models."):
+            graph = capture(module)
+        else:
+            source = Path(inspect.getfile(type(module))).read_text()
+            tensors = [(name, x.dtype) for name, x in module.named_parameters()]
+            key = repr((type(module).__name__, module.config.to_json_string(use_diff=False), tensors, source))
+            graph = saved.remembered(key, lambda: capture(module))
+        parts = Parts.of(graph, runtime.devices, int8=options.quantize == "int8", aligned=runtime.platform == "tpu")
+        if options.kernels == "portable":
+            parts = parts.untuned(kernel_layers(parts.layers))
+        return cls(runtime, options, parts, context, memory.measure(parts, runtime, options))
+
+    def with_checked_kernels(self, hosts: Hosts | None) -> "Blueprint":
+        """Tries the tuned kernels on the devices, and returns the blueprint without those that fail.
+
+        The limits stay those that were tried. They still fit, since no cache is smaller than the portable path's.
+        """
+        verdicts = check_kernels(kernel_layers(self.parts.layers), self.runtime, self.limits, hosts)
+        failed = [layer for layer, verdict in verdicts.items() if verdict.problem]
+        return replace(self, parts=self.parts.untuned(failed), verdicts=tuple(verdicts.values()))
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Raises if the model does not fit."""
+        return memory.choose_limits(self.parts, self.memory, self.runtime, self.options, self.context)
+
+    @cached_property
+    def stages(self) -> Stages:
+        return Stages(self.parts, self.limits, self.runtime.layout)
+
+
+def choose_context(module: Any, options: LoadOptions) -> int:
+    """Returns the longest sequence that the model allows."""
+    config = module.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    stated = stated if (stated or 0) > 0 else None
+    context, why = stated or options.max_total_tokens or _UNSTATED_CONTEXT, "max_position_embeddings"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
+        context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", context)))
+    if (switch := rotary.switch_length(module)) is not None:
+        context, why = min(context, switch), "past which its RoPE scaling would change keys that are already cached"
+        if not options.max_total_tokens:
+            logger.warning(f"Sequences are limited to {context} tokens, {why}.")
+    if (options.max_total_tokens or 0) > context:
+        raise InvalidInputError(
+            f"max_total_tokens is {options.max_total_tokens}, but the model's limit is {context} ({why})"
+        )
+    return context

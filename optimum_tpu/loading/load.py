@@ -1,0 +1,222 @@
+"""From a checkpoint, a config or a module to a running engine. Python, the commands and the server all start here."""
+
+import copy
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig
+from transformers.dynamic_module_utils import get_cached_module_file
+
+from optimum_tpu.checkpoint import lora
+from optimum_tpu.checkpoint.files import TensorFiles
+from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
+from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
+from optimum_tpu.engine.engine import Engine
+from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.executor.executor import DeviceExecutor
+from optimum_tpu.executor.following import LeadingPrograms, follow
+from optimum_tpu.executor.programs import Programs
+from optimum_tpu.graph.capture import skeleton
+from optimum_tpu.loading import agreement
+from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
+from optimum_tpu.loading.placement import RandomMatrices, Read, place_parameters
+from optimum_tpu.options import LoadOptions
+from optimum_tpu.runtimes import open_hosts, open_runtime
+from optimum_tpu.runtimes.protocol import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    blueprint: Blueprint
+    config: Any
+    generation_config: GenerationConfig
+    dtype: torch.dtype
+    commit: str | None = None  # of the config and the weights, if they came from the Hub
+
+    def __str__(self) -> str:
+        runtime, dtype = self.blueprint.runtime, self.blueprint.options.quantize or str(self.dtype).partition(".")[2]
+        return f"{runtime.devices} × {runtime.device_kind} ({runtime.name}, {dtype})"
+
+
+def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
+    """Where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
+    repository = Repository.of(model_id, options)
+    if repository.adapter_settings is None:
+        return repository, None
+    adapter = lora.Adapter(repository, repository.adapter_settings)
+    return repository.base, adapter
+
+
+def read_config(repository: Repository, **overrides: Any) -> Any:
+    repository.find(CONFIG)  # transformers would not say why a download failed
+    with explained(repository.model_id, "config"):
+        config, unused = AutoConfig.from_pretrained(
+            repository.model_id,
+            trust_remote_code=repository.options.trust_remote_code,
+            return_unused_kwargs=True,
+            **repository.hub_keywords,
+            **overrides,
+        )
+    if unknown := [name for name in overrides if name in unused]:
+        raise InvalidInputError(f"`{unknown[0]}` is neither a load option nor a setting of {type(config).__name__}")
+    return config
+
+
+def _read_generation_config(repository: Repository, config: Any) -> GenerationConfig:
+    with explained(repository.model_id, "generation config"):
+        settings = repository.json("generation_config.json")
+        return GenerationConfig.from_dict(settings) if settings else GenerationConfig.from_model_config(config)
+
+
+def _with_pinned_code(repository: Repository, config: Any) -> Any:
+    """Returns a config that finds its model's own code in the commit's folder. By name it would get the latest."""
+    reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if not reference or not repository.options.trust_remote_code or repository.is_local:
+        return config
+    if "--" in reference or config.name_or_path != repository.model_id:  # the code is in another repository
+        return config
+    keywords = {name: value for name, value in repository.hub_keywords.items() if name != "subfolder"}
+    get_cached_module_file(repository.model_id, f"{reference.partition('.')[0]}.py", **keywords)
+    config = copy.deepcopy(config)
+    config.name_or_path = str(repository.folder)
+    return config
+
+
+def checkpoint_skeleton(
+    repository: Repository, adapter: lora.Adapter | None, config: Any, dtype: torch.dtype
+) -> tuple[Any, dict[str, list[str]]]:
+    """The module, and the names of each of its parameters."""
+    with explained(repository.model_id, "architecture"):
+        config = _with_pinned_code(repository, config)
+        module = skeleton.from_config(config, dtype, repository.options.trust_remote_code)
+    tied = tied_names(module)
+    if adapter:
+        adapter.attach(module, tied)
+    return module, tied
+
+
+def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
+    """`overrides` replace settings of the checkpoint's config."""
+    source = Repository.of(model_id, options)
+    repository, adapter = find_base(source, options)
+    config = config or read_config(repository, **overrides)
+    dequantizer(config)  # refuses what cannot be read
+    runtime = open_runtime(options.runtime, options.tensor_parallel)
+    dtype = choose_dtype(config, options, runtime.platform)
+    module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
+    blueprint = _blueprint(module, runtime, options)
+    blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
+    generation = _read_generation_config(repository, config)
+    files = TensorFiles(repository)
+    weights = Weights(module, files, blueprint.parts.tensors, tied)
+    if names := _names_to_untie(weights, options):
+        module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
+        for name in names:
+            untie(module, name)
+        blueprint = _blueprint(module, runtime, options)
+        weights = Weights(module, files, blueprint.parts.tensors, tied)
+    repository.save_ref()
+    source.save_ref()
+    read = partial(adapter.merged, weights.read) if adapter else weights.read
+    return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit)
+
+
+def _names_to_untie(weights: Weights, options: LoadOptions) -> list[str]:
+    """Returns the tensors that the config ties to others but the files hold apart, and warns of each."""
+    wrongly_tied = weights.wrongly_tied()
+    for name, other in wrongly_tied.items():
+        logger.warning(
+            f"The config ties {name} to {other}, but the checkpoint holds different values for them, so both are "
+            "loaded. Set tie_word_embeddings=False to silence this."
+        )
+    names = list(wrongly_tied)
+    if hosts := open_hosts(options.runtime):
+        agreement.agree_on_untying(names, hosts)
+    return names
+
+
+def is_follower(options: LoadOptions) -> bool:
+    """A command asks this before it claims a port or a file, which are the first host's. It waits for all hosts."""
+    hosts = open_hosts(options.runtime)
+    return hosts is not None and not hosts.leads
+
+
+def load_random(config: Any, options: LoadOptions) -> Loaded:
+    """The weights follow from PyTorch's random state, which on several hosts is the first one's."""
+    runtime = open_runtime(options.runtime, options.tensor_parallel)
+    dtype = choose_dtype(config, options, runtime.platform)
+    module = skeleton.from_config(config, dtype, options.trust_remote_code)
+    blueprint = _blueprint(module, runtime, options)
+    seed = int(torch.randint(2**31, ()))
+    if hosts := open_hosts(options.runtime):
+        seed = hosts.gather(seed)[0]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        skeleton.initialize_vectors(module)
+    deviation = getattr(config.get_text_config(), "initializer_range", None) or 0.02
+    random = RandomMatrices(deviation, seed)
+    return _start(blueprint, config, GenerationConfig.from_model_config(config), dtype, _reader(module), random)
+
+
+def load_module(source: Any, options: LoadOptions) -> Loaded:
+    source = source.get_base_model() if hasattr(source, "get_base_model") and _is_plain_lora(source) else source
+    if not hasattr(source, "generation_config") or getattr(source, "is_quantized", False):
+        raise UnsupportedError(f"{type(source).__name__} is not an unquantized causal language model of transformers")
+    runtime = open_runtime(options.runtime, options.tensor_parallel)
+    config = copy.deepcopy(source.config)
+    config.dtype = source.dtype
+    dtype = choose_dtype(config, options, runtime.platform)
+    blueprint = _blueprint(skeleton.from_module(source, dtype), runtime, options, edited=True)
+    return _start(blueprint, config, source.generation_config, dtype, _reader(source))
+
+
+def _is_plain_lora(peft_model: Any) -> bool:
+    """Other kinds of PEFT model add tokens in the wrapper, which would be lost with it."""
+    settings = peft_model.active_peft_config
+    if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+        raise UnsupportedError(
+            f"a PEFT model of type {settings.peft_type.value} changes the prompt, which is not applied"
+        )
+    return True
+
+
+def _reader(module: Any) -> Read:
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    return lambda name: tensors[name].detach().cpu()
+
+
+def _blueprint(module: Any, runtime: Runtime, options: LoadOptions, edited: bool = False) -> Blueprint:
+    blueprint = Blueprint.of(module, runtime, options, choose_context(module, options), edited)
+    hosts = open_hosts(options.runtime)
+    return agreement.agree_on_sizes(blueprint, hosts) if hosts else blueprint
+
+
+def _start(
+    blueprint: Blueprint,
+    config: Any,
+    generation: GenerationConfig,
+    dtype: torch.dtype,
+    read: Read,
+    random: RandomMatrices | None = None,
+) -> Loaded:
+    """On a follower this does not return: the program ends here, when the first host's does."""
+    hosts = open_hosts(blueprint.options.runtime)
+    blueprint = blueprint.with_checked_kernels(hosts)  # while the devices' memory is still free
+    runtime, stages = blueprint.runtime, blueprint.stages
+    if hosts and not random:
+        agreement.compare_weights(blueprint, read, hosts)
+    parameters = place_parameters(blueprint.parts.parameters | stages.constants, runtime, read, random)
+    programs = Programs(runtime, stages, parameters)
+    if hosts:
+        hosts.gather("loaded")
+        if not hosts.leads:
+            del parameters  # or closing the model would not free them
+            follow(programs, hosts)
+        programs = LeadingPrograms(runtime, stages, parameters, hosts)
+    return Loaded(Engine(DeviceExecutor(programs)), blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype)

@@ -1,0 +1,111 @@
+"""A checkpoint's tokenizer as the commands and the server use it: safe across threads, with clear errors."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
+from optimum_tpu.errors import CheckpointError, InvalidInputError
+from optimum_tpu.loading.load import find_base, read_config
+from optimum_tpu.options import LoadOptions
+
+_SETTINGS = "tokenizer_config.json"
+# transformers asks for each of these whatever the tokenizer, so its cache knows of them all.
+_COMMON_FILES = (_SETTINGS, "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_VOCABULARIES = (
+    "vocab.json vocab.txt merges.txt tokenizer.model spiece.model sentencepiece.bpe.model tekken.json emoji.json "
+    "bpe.codes dict.txt *vocab*.json *.model *.model.v* *.spm *.tiktoken *.tokenizer tokenizer.*.json"
+).split()
+
+
+class ChatTemplateError(InvalidInputError):
+    """The model has no chat template, or its template rejects the conversation."""
+
+
+def load_tokenizer(model_id: str | Repository, options: LoadOptions) -> Any:
+    """An adapter that has no tokenizer of its own uses its base model's."""
+    repository = Repository.of(model_id, options)
+    if repository.find(_SETTINGS) is None:
+        repository, _ = find_base(repository, options)
+    with explained(repository.model_id, "tokenizer"):
+        _fetch_files(repository)
+        keywords = {"trust_remote_code": options.trust_remote_code, **repository.hub_keywords}
+        has_own_code = "auto_map" in (repository.json(_SETTINGS) or {})
+        if repository.is_local or has_own_code:  # only that code knows which other files it needs
+            return AutoTokenizer.from_pretrained(repository.model_id, **keywords)
+        # Given a Hub id, transformers looks for templates and vocabularies in a list that it needs the Hub for.
+        tokenizer = AutoTokenizer.from_pretrained(repository.folder, config=_model_config(repository), **keywords)
+    tokenizer.name_or_path = repository.model_id
+    return tokenizer
+
+
+def _fetch_files(repository: Repository) -> None:
+    """Downloads the tokenizer's files. transformers would take one that fails to download for an absent one."""
+    if all(repository.is_settled(name) for name in _COMMON_FILES):
+        return
+    patterns = [_NAMED_TEMPLATES]
+    if repository.is_online or not repository.on_disk("tokenizer.json"):
+        patterns += _VOCABULARIES
+    names = repository.names()
+    if names is None:
+        names = [pattern for pattern in patterns if "*" not in pattern and repository.is_online]
+    wanted = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
+    for name in (*wanted, *_COMMON_FILES):  # the common files come last, as the sign that all are there
+        repository.find(name)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return PurePosixPath("/", name).match(f"/{pattern}")
+
+
+def _model_config(repository: Repository) -> Any:
+    """Returns the config under its Hub id, by which transformers corrects the class of some tokenizers."""
+    if repository.is_online:
+        repository.find(CONFIG)
+    if repository.on_disk(CONFIG):
+        with suppress(CheckpointError):  # a tokenizer does not need an architecture that transformers knows
+            return read_config(repository)
+    return None
+
+
+class Tokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.inner = tokenizer
+        # The first call switches off any truncation or padding that the files set. After that calls only read, and
+        # threads cannot meet in the Rust tokenizer's "Already borrowed".
+        tokenizer("")
+
+    @classmethod
+    def load(cls, model_id: str | Repository, options: LoadOptions) -> "Tokenizer":
+        return cls(load_tokenizer(model_id, options))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInputError(f"the text is not valid Unicode at character {error.start}") from None
+        return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self.inner.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        if not self.has_chat_template:
+            raise ChatTemplateError("this model has no chat template: give it a plain prompt, or use a chat model")
+        try:
+            variables = {"add_generation_prompt": True, **variables}
+            return self.inner.apply_chat_template(list(messages), tokenize=False, **variables)
+        except Exception as error:  # a template can raise anything
+            raise ChatTemplateError(f"the chat template rejected the messages: {error}") from error
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The template writes the special tokens itself; adding them again would double BOS."""
+        return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)

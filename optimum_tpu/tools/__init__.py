@@ -1,0 +1,1 @@
+"""What helps around a model: `plan`, `doctor` and `bench`."""

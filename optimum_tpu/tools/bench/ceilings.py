@@ -1,0 +1,37 @@
+"""The most tokens a second that a device's bandwidth and matrix rate allow. A step takes the longer of the two."""
+
+from collections import Counter
+
+import numpy as np
+
+from optimum_tpu.graph.state import Attention
+from optimum_tpu.loading.blueprint import Blueprint
+from optimum_tpu.tools.bench.device import Rates
+from optimum_tpu.tools.bench.jobs import Job
+
+
+class Ceilings:
+    def __init__(self, blueprint: Blueprint, rates: Rates) -> None:
+        self._blueprint, self._rates = blueprint, rates
+        parts, positions = blueprint.parts, np.arange(blueprint.limits.max_total_tokens + 1)
+        flops = np.sign(positions) * parts.token_flops
+        for layer, count in Counter(Attention.of(x) for x in parts.layers.body if x.op == "attention").items():
+            seen = positions.clip(max=layer.window or layer.chunk or len(positions))
+            flops += count * 2.0 * layer.heads * (layer.key_size + layer.value_size) * seen
+        self._flops = flops.cumsum()  # of a sequence of each length
+
+    def generation(self, job: Job) -> float:
+        """If one step takes all the prompts, and each later one a token of every sequence that is left."""
+        prompts, outputs = np.array(job.prompts), np.array(job.outputs)
+        lengths = (prompts[outputs > step] + step for step in range(1, outputs.max()))
+        return outputs.sum() / (self._seconds(0 * prompts, prompts) + sum(self._seconds(x - 1, x) for x in lengths))
+
+    def decode(self, sequences: int, context: int) -> float:
+        lengths = np.full(sequences, context)
+        return sequences / self._seconds(lengths - 1, lengths)
+
+    def _seconds(self, starts: np.ndarray, stops: np.ndarray) -> float:
+        blueprint = self._blueprint
+        read = blueprint.parts.step_bytes(int((stops - starts).sum())) + stops.sum() * blueprint.memory.per_token
+        flops = (self._flops[stops] - self._flops[starts]).sum()
+        return float(max(read / self._rates.bytes_per_second, flops / self._rates.flops_per_second))

@@ -1,0 +1,42 @@
+"""Streamed text equals whole text."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from optimum_tpu.text.stream import Detokenizer, StopStrings
+from tests.models import byte_tokenizer
+
+QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+BYTES = byte_tokenizer()
+
+
+@QUICK
+@given(st.text("a é😀\n", max_size=6), st.text("a é😀中\n", max_size=12))
+def test_characters_that_arrive_a_byte_at_a_time_come_out_whole(prompt, text):
+    detokenizer = Detokenizer(BYTES.decode, BYTES.encode(prompt))
+    pieces = [detokenizer.push(token) for token in BYTES.encode(text)]
+    assert "".join(pieces) == text and detokenizer.flush() == ""
+
+
+@QUICK
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=8))
+def test_a_sentencepiece_continuation_keeps_its_leading_spaces(tokens):
+    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "b": 1, "▁": 2, "▁▁": 3}, "b"))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
+    detokenizer = Detokenizer(tokenizer.decode, [0])
+    assert "a" + "".join(map(detokenizer.push, tokens)) == tokenizer.decode([0, *tokens])
+
+
+@QUICK
+@given(st.lists(st.text("ab", max_size=3), max_size=8), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
+def test_text_ends_before_the_first_complete_stop_string_however_it_is_cut(pieces, stops):
+    text, stopper = "".join(pieces), StopStrings(stops)
+    passed = "".join(map(stopper.push, pieces)) + stopper.flush()
+    complete = (
+        text[: end - len(stop)]
+        for end in range(len(text) + 1)
+        for stop in sorted(stops, key=len)[::-1]
+        if text[:end].endswith(stop)
+    )
+    assert passed == next(complete, text)

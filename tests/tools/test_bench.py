@@ -1,0 +1,68 @@
+"""The benchmark reports what it is asked for, and refuses to time a wrong result. No figure is asserted."""
+
+import json
+
+import pytest
+import torch
+
+from optimum_tpu import DeviceError
+from optimum_tpu.api.model import Model
+from optimum_tpu.cli import main
+from optimum_tpu.runtimes import open_runtime
+from optimum_tpu.tools.bench.ceilings import Ceilings
+from optimum_tpu.tools.bench.device import Rates, check_parity
+from optimum_tpu.tools.bench.jobs import Job
+from optimum_tpu.tools.bench.peer import Peer
+
+
+@pytest.mark.long
+def test_results_come_with_their_peers_and_ceilings_as_json_and_a_plot(chat_checkpoint, tmp_path):
+    arguments = ["--model-id", str(chat_checkpoint), "--num-shard", "1", "--output", str(tmp_path)]
+    assert main(["bench", "--workloads", "one", "prefill", "int8", "--profile", *arguments]) == 0
+    bandwidth, rate, one, prefill, int8 = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert (bandwidth["unit"], rate["unit"]) == ("GB/s", "GFLOP/s")
+    assert len(one["peers"]) == 2 and one["ceiling"] < int8["ceiling"] and prefill["ceiling"]
+    assert all("idle" in result["details"] for result in (one, prefill, int8))
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_the_check_at_load_is_not_timed_where_there_is_none(chat_checkpoint, capsys):
+    assert main(["bench", "--workloads", "kernel-check", "--model-id", str(chat_checkpoint), "--num-shard", "1"])
+    assert "needs a tuned kernel" in capsys.readouterr().err
+
+
+def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
+    blueprint, config = model._loaded.blueprint, llama.config
+    matrices = sum(x.numel() for x in llama.model.layers.parameters() if x.ndim == 2)
+    a_key = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    multiplying, reading = Ceilings(blueprint, Rates(1e30, 1)), Ceilings(blueprint, Rates(1, 1e30))
+    job = Job((5, 3), (1, 4))  # the last tokens are drawn, but never run
+    assert multiplying.generation(job) == pytest.approx(5 / (2 * matrices * (5 + 6) + a_key * (15 + 21)))
+    weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
+    assert reading.generation(job) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
+    assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
+
+
+def test_a_profile_shares_out_the_time_among_the_kernels_that_ran(model, runtime):
+    if runtime != "jax":
+        pytest.skip("JAX's profiler")
+    from optimum_tpu.runtimes.jax.profile import profile
+
+    shares = profile(lambda: model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=3), top=1000)
+    assert {"idle", "while"} < set(shares) and min(shares.values()) >= 0
+    assert sum(shares.values()) == pytest.approx(1)  # a loop's body is not counted again
+    with pytest.raises(DeviceError, match="saw no kernel"):
+        profile(lambda: None)
+
+
+def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
+    rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, {"job": Job.even(2, 3, 5)})
+    labels = [f"transformers torch.{dtype}, at most" for dtype in ("float32", "bfloat16")]
+    assert rates == {"job": dict.fromkeys(labels, 10 / 1e-9)}
+
+
+def test_nothing_is_timed_if_the_tokens_are_wrong(monkeypatch):
+    monkeypatch.setattr(Model, "generate", lambda self, ids, **_: ids.repeat(1, 2)[:, :112])
+    with pytest.raises(DeviceError, match="differ from transformers'"):
+        check_parity(open_runtime(None, 1))
