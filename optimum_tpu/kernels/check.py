@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.graph.state import Attention, Batch, Spans
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype

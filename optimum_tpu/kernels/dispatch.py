@@ -7,7 +7,7 @@ import torch
 from jax import Array
 
 from optimum_tpu.graph.ir import Node
-from optimum_tpu.graph.kernel_layers import GroupedProduct, KernelLayer
+from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
 from optimum_tpu.graph.state import Attention, Batch, Layout
 from optimum_tpu.kernels.attention import portable as portable_attention
 from optimum_tpu.kernels.attention import writes as cache

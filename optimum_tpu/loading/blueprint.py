@@ -15,7 +15,7 @@ from optimum_tpu.executor.stages import Stages
 from optimum_tpu.graph import saved
 from optimum_tpu.graph.capture import rotary
 from optimum_tpu.graph.capture.capture import capture
-from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.graph.layers import kernel_layers
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.loading import memory
 from optimum_tpu.loading.kernel_check import check_kernels

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.kernel_layers import PORTABLE, KernelLayer
+from optimum_tpu.graph.layers import PORTABLE, KernelLayer
 from optimum_tpu.loading import verdicts
 from optimum_tpu.loading.kernel_trials import Comparison, Values, comparison
 from optimum_tpu.loading.verdicts import Verdict

@@ -15,7 +15,7 @@ from torch import Tensor
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node, closed
-from optimum_tpu.graph.kernel_layers import GroupedProduct, KernelLayer
+from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
 from optimum_tpu.graph.state import Attention, Batch, LayoutOf, Spans
 
 Values = dict[Node, Tensor]  # for some of a graph's inputs

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.kernel_layers import KernelLayer
+from optimum_tpu.graph.layers import KernelLayer
 from optimum_tpu.graph.state import Attention, Layout
 
 Array = Any  # on the devices; it is freed with its last reference

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.graph.state import Attention, Batch
 from optimum_tpu.kernels import check, products
 from optimum_tpu.kernels.attention import tpu as tpu_attention

@@ -2,7 +2,7 @@
 
 import pytest
 
-from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.graph.layers import kernel_layers
 from optimum_tpu.loading import kernel_check
 from tests.models import reference
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM
-from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.graph.layers import kernel_layers
 from optimum_tpu.kernels.attention import tpu as tpu_attention
 from optimum_tpu.kernels.experts import tpu as tpu_experts
 from optimum_tpu.loading import kernel_check, verdicts

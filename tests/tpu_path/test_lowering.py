@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.kernel_layers import kernel_layers
+from optimum_tpu.graph.layers import kernel_layers
 from optimum_tpu.kernels.experts import tpu as tpu_experts
 from optimum_tpu.loading.kernel_trials import comparison
 from optimum_tpu.tools.bench.shapes import shape_config

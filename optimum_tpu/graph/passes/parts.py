@@ -6,7 +6,7 @@ from math import prod
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node, closed
-from optimum_tpu.graph.kernel_layers import KernelLayer, untuned
+from optimum_tpu.graph.layers import KernelLayer, untuned
 from optimum_tpu.graph.passes.alignment import align
 from optimum_tpu.graph.passes.fusion import fuse
 from optimum_tpu.graph.passes.quantize import quantize

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optimum_tpu.graph.kernel_layers import PORTABLE
+from optimum_tpu.graph.layers import PORTABLE
 from optimum_tpu.graph.state import Attention, Batch
 from optimum_tpu.kernels.products import precision
 from optimum_tpu.runtimes.protocol import Target

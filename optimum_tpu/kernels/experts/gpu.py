@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.kernels.experts.routing import first_rows
 from optimum_tpu.kernels.products import precision
 from optimum_tpu.kernels.tiles import tiles

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optimum_tpu.graph.kernel_layers import PORTABLE
+from optimum_tpu.graph.layers import PORTABLE
 from optimum_tpu.kernels.experts.routing import first_rows
 from optimum_tpu.kernels.products import precision
 from optimum_tpu.kernels.tiles import tiles

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.graph.splits import LANES
 from optimum_tpu.kernels.experts.routing import first_rows
 from optimum_tpu.kernels.products import precision

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from optimum_tpu.graph.kernel_layers import GroupedProduct
+from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.graph.state import Attention
 from optimum_tpu.kernels import check, dispatch
 from optimum_tpu.runtimes.protocol import Target

@@ -12,7 +12,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.kernel_layers import KernelLayer
+from optimum_tpu.graph.layers import KernelLayer
 from optimum_tpu.graph.state import Attention, Layout
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype

@@ -12,7 +12,7 @@ from torch_xla._internal.jax_workarounds import jax_env_context
 
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.kernel_layers import KernelLayer
+from optimum_tpu.graph.layers import KernelLayer
 from optimum_tpu.graph.state import Attention, Layout
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.runtimes.protocol import Platform, Program, Target
