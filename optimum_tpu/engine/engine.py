@@ -15,6 +15,7 @@ from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.request import Finish, Listener, NoTokenError, Request, Token, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Chunk, Sequence
+from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.executor.executor import DeviceExecutor, Draw
 from optimum_tpu.runtimes import refuse_a_fork
@@ -102,7 +103,7 @@ class Engine:
         try:
             remaining = len(handles)
             while remaining:
-                update = updates.get()
+                update = next_item(updates)
                 if update.error:
                     raise update.error
                 remaining -= update.finish is not None

@@ -12,7 +12,7 @@ import torch
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor.stages import Stages
-from optimum_tpu.graph import saved
+from optimum_tpu.graph import saved, state
 from optimum_tpu.graph.capture import rotary
 from optimum_tpu.graph.capture.capture import capture
 from optimum_tpu.graph.layers import kernel_layers
@@ -78,6 +78,11 @@ class Blueprint:
         verdicts = check_kernels(kernel_layers(self.parts.layers), self.runtime, self.limits, hosts)
         failed = [layer for layer, verdict in verdicts.items() if verdict.problem]
         return replace(self, parts=self.parts.untuned(failed), verdicts=tuple(verdicts.values()))
+
+    @property
+    def attention_paths(self) -> list[str]:
+        """The names of the kernels that compute the attention layers."""
+        return sorted({layout.path for *_, layout in state.caches(self.parts.layers, self.runtime.layout)})
 
     @cached_property
     def limits(self) -> Limits:

@@ -15,14 +15,17 @@ from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
 from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
 from optimum_tpu.engine.engine import Engine
+from optimum_tpu.engine.limits import Limits
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.graph.capture import skeleton
+from optimum_tpu.graph.ir import dtype_name
 from optimum_tpu.loading import agreement
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.loading.placement import RandomMatrices, Read, place_parameters
+from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_hosts, open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
@@ -32,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model on its devices."""
+
     engine: Engine
     blueprint: Blueprint
     config: Any
@@ -39,9 +44,37 @@ class Loaded:
     dtype: torch.dtype
     commit: str | None = None  # of the config and the weights, if they came from the Hub
 
+    @property
+    def limits(self) -> Limits:
+        return self.engine.limits
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.blueprint.runtime
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        """What the check at load found for each tuned kernel."""
+        return self.blueprint.verdicts
+
+    @property
+    def parameter_count(self) -> int:
+        return self.blueprint.parts.parameter_count
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights on all devices together."""
+        return self.blueprint.parts.weight_bytes * self.runtime.devices
+
+    def warm_up(self) -> None:
+        self.engine.warm_up()
+
+    def close(self) -> None:
+        self.engine.close()
+
     def __str__(self) -> str:
-        runtime, dtype = self.blueprint.runtime, self.blueprint.options.quantize or str(self.dtype).partition(".")[2]
-        return f"{runtime.devices} × {runtime.device_kind} ({runtime.name}, {dtype})"
+        dtype = self.blueprint.options.quantize or dtype_name(self.dtype)
+        return f"{self.runtime.devices} × {self.runtime.device_kind} ({self.runtime.name}, {dtype})"
 
 
 def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:

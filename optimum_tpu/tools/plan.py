@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from optimum_tpu.checkpoint.files import locate
 from optimum_tpu.checkpoint.weights import dequantizer
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
-from optimum_tpu.graph import state
 from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
 from optimum_tpu.loading.memory import gibibytes
@@ -74,7 +73,7 @@ class Planner:
             problem=None,
             download_bytes=self._download_bytes or self._estimated_bytes(),
             download_is_estimate=not self._download_bytes,
-            attention=sorted({layout.path for *_, layout in state.caches(parts.layers, blueprint.runtime.layout)}),
+            attention=blueprint.attention_paths,
             memory_bytes_per_chip=memory.free * per_chip,
             weight_bytes_per_chip=memory.weights * per_chip,
             workspace_bytes_per_chip=memory.workspace * per_chip,

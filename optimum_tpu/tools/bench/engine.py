@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.model import Model
-from optimum_tpu.engine.request import Request
-from optimum_tpu.engine.scheduler import Scheduler
-from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.executor.executor import pack
+from optimum_tpu.tools.bench import host
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.jobs import PLAIN, Job, seconds
@@ -95,25 +92,13 @@ class Workloads:
                 self._rate(replace(job, repeats=1)) * (1 + job.prompts[0] / job.outputs[0]) for job in (usual, tenfold)
             )
             results.append(Result(f"ten times the {name}: {tenfold}", many, "tokens/s", {str(usual): few}))
-        baseline = {"200 tokens, 100 waiting": self._host_rate(200, 100)}
+        baseline = {"200 tokens, 100 waiting": host.steps_per_second(self._blueprint.limits, 200, 100)}
         for length, waiting in ((2000, 100), (200, 1000)):
             name = f"host alone, {length} tokens, {waiting} waiting"
-            results.append(Result(name, self._host_rate(length, waiting), "steps/s", baseline))
+            results.append(
+                Result(name, host.steps_per_second(self._blueprint.limits, length, waiting), "steps/s", baseline)
+            )
         return results
-
-    def _host_rate(self, length: int, waiting: int) -> float:
-        """Scheduling and packing of decode steps for 32 sequences, with no device behind them."""
-        limits = replace(self._blueprint.limits, max_total_tokens=4096, max_batch_size=32, pages=10**4)
-        scheduler, times = Scheduler(replace(limits, max_step_tokens=32 * length)), []
-        for ids in Job.even(32 + waiting, length, 0).draw(self._vocab_size):
-            scheduler.add(Sequence(Request(ids.tolist(), 1000), 0, print))
-        for _ in range(500):
-            started, chunks = time.perf_counter(), scheduler.schedule()
-            pack(chunks, limits, sum(chunk.stop - chunk.start for chunk in chunks))
-            for chunk in chunks:
-                chunk.sequence.tokens.append(0)
-            times.append(time.perf_counter() - started)
-        return 1 / float(np.percentile(times, 10))  # a low one, since the machine's noise only adds
 
     def _run(self, job: Job, prompts: list[Tensor], **settings: Any) -> None:
         def generate(ids: Tensor, new: int) -> None:
