@@ -14,11 +14,11 @@ import numpy as np
 from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.request import Finish, Listener, NoTokenError, Request, Token, Update
 from optimum_tpu.engine.scheduler import Scheduler
-from optimum_tpu.engine.sequence import Chunk, Sequence
+from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.step import Draws, Executor, Step, StepResult
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError
-from optimum_tpu.executor.executor import DeviceExecutor, Draw
-from optimum_tpu.runtimes import refuse_a_fork
+from optimum_tpu.forks import refuse_a_fork
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +43,11 @@ class StepReport:
 
 
 @dataclass(frozen=True)
-class _Flight:
-    """A step that the device is working on."""
+class _RunningStep:
+    """A step that the devices are working on."""
 
-    chunks: list[Chunk]
-    draw: Draw
+    step: Step
+    wait: Callable[[], StepResult]
     started: float
 
 
@@ -59,8 +59,9 @@ def _explained(error: Exception) -> Exception:
 
 
 class Engine:
-    def __init__(self, executor: DeviceExecutor) -> None:
-        self.executor, self.limits = executor, executor.limits
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.limits = executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
         self._lock = threading.Lock()  # guards the four below
@@ -106,15 +107,15 @@ class Engine:
                 update = next_item(updates)
                 if update.error:
                     raise update.error
-                remaining -= update.finish is not None
+                if update.finish:
+                    remaining -= 1
                 yield update
         finally:
             self.cancel(handles)
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for the compiler or is the first to need memory."""
-        programs = self.executor.programs
-        programs.compile(programs.everything())
+        self.executor.compile_all()
         for requests in warm_up.batches(self.limits):
             for _ in self.stream(requests):
                 pass
@@ -126,126 +127,137 @@ class Engine:
             waiting=len(scheduler.waiting) + len(self._arrivals),
             running=len(running),
             running_max_tokens=sum(len(request.prompt) + request.max_new_tokens for request in running),
-            used_pages=self.limits.pages - scheduler.pool.free,
+            used_pages=scheduler.cache.used_pages,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
-            compilations=self.executor.programs.compilations,
+            compilations=self.executor.compilations,
             stalled_seconds=time.monotonic() - self._heartbeat if self._thread else 0.0,
         )
 
     def close(self) -> None:
         """Fails the requests that are left, and frees the devices."""
         with self._lock:
-            self._closed, thread = True, self._thread
+            self._closed = True
+            thread = self._thread
         if thread:
             thread.join()
         self.executor.close()
 
     def _run(self) -> None:
-        flight = None
-        while self._take_mail(busy=flight is not None):
+        running = None
+        while self._accept_requests(busy=running is not None):
             try:
                 if self._closed:
-                    flight = None
+                    running = None
                     self._fail_all(DeviceError("the model was closed"))
                 else:
-                    flight = self._step(flight)
+                    running = self._step(running)
             except Exception as error:
-                flight = None
+                running = None
                 self.executor.reset()  # a step that failed may have taken the donated cache with it
                 self._fail_all(_explained(error))
 
-    def _take_mail(self, busy: bool) -> bool:
+    def _accept_requests(self, busy: bool) -> bool:
         """Hands new and cancelled requests to the scheduler. Returns False, and retires the thread, when idle."""
         self._heartbeat = time.monotonic()
         with self._lock:
             while self._arrivals:
                 self._scheduler.add(self._arrivals.popleft())
-            cancelled, self._cancellations = self._cancellations, deque()
+            cancelled = list(self._cancellations)
+            self._cancellations.clear()
             if not (busy or self._scheduler.running or self._scheduler.waiting):
                 atexit.unregister(self.close)
                 self._thread = None
                 return False
         for sequence in cancelled:
-            self._tell(sequence, finish="cancelled")
+            self._send_update(sequence, finish="cancelled")
         return True
 
-    def _step(self, previous: _Flight | None) -> _Flight | None:
-        """Launches the layers of the next step before it reads the last one, so the device never waits for the host.
+    def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
+        """Starts the layers of the next step before it reads the last one, so the devices never wait for the host.
 
-        The sampler is launched after that read: by then grammars and penalties know every earlier token.
+        The sampler is started after that read: by then grammars and penalties know every earlier token.
         """
         started = time.monotonic()
-        if chunks := self._scheduler.schedule():
-            self.executor.forward(chunks)
+        if step := self._scheduler.schedule():
+            self.executor.forward(step)
         if previous:
-            self._land(previous)
+            self._finish_step(previous)
             started = time.monotonic()
-        if not chunks:
+        if not step:
             return None
-        self.executor.score(chunks)
-        masks = {chunk.sequence: self._mask(chunk.sequence) for chunk in chunks if chunk.last}
-        return _Flight(chunks, self.executor.sample(chunks, masks), started)
+        draws = self._draws(step)
+        wait = self.executor.sample(step, draws)
+        for sequence in draws:
+            sequence.pending = 1
+        return _RunningStep(step, wait, started)
 
-    def _mask(self, sequence: Sequence) -> np.ndarray | None:
-        if sequence.ended or sequence.request.constraint is None:
-            return None
-        try:
-            return sequence.request.constraint.allowed()
-        except Exception as error:  # one request's grammar must not fail the others
-            self._tell(sequence, finish="error", error=error)
-            return None
+    def _draws(self, step: Step) -> Draws:
+        draws: dict[Sequence, np.ndarray | None] = {}
+        for sequence, _, _, is_last in step.chunks:
+            request = sequence.request
+            if is_last and request.max_new_tokens and not sequence.ended:
+                try:
+                    draws[sequence] = request.constraint.allowed() if request.constraint else None
+                except Exception as error:  # one request's grammar must not fail the others
+                    self._send_update(sequence, finish="error", error=error)
+        return draws
 
-    def _land(self, flight: _Flight) -> None:
-        for sequence, token in self.executor.read(flight.draw):
-            sequence.row = None
-            if not sequence.ended:
-                self._record(sequence, token)
-        for chunk in flight.chunks:
-            if chunk.last and not chunk.sequence.request.max_new_tokens:
-                self._tell(chunk.sequence, finish="length")
+    def _finish_step(self, running: _RunningStep) -> None:
+        """Waits for a step's result, and passes it on to the listeners."""
+        step = running.step
+        result = running.wait()
+        for sequence, logprobs in result.prompt_logprobs.items():
+            sequence.prompt_logprobs += logprobs
+            sequence.unscored = sequence.unscored[len(logprobs) :]
+        for sequence, logits in result.logits.items():
+            sequence.logits += logits
+            sequence.unscored = sequence.unscored[len(logits) :]
+        for sequence, tokens in result.tokens.items():
+            sequence.pending = 0
+            for token in tokens:
+                if not sequence.ended:
+                    self._add_token(sequence, token)
+        for sequence, _, _, is_last in step.chunks:
+            if is_last and not sequence.request.max_new_tokens:
+                self._send_update(sequence, finish="length")
         if self.on_step:
-            tokens = sum(chunk.stop - chunk.start for chunk in flight.chunks)
-            self.on_step(StepReport(len(flight.chunks), tokens, time.monotonic() - flight.started))
+            self.on_step(StepReport(len(step.chunks), step.tokens, time.monotonic() - running.started))
 
-    def _record(self, sequence: Sequence, token: Token | None) -> None:
+    def _add_token(self, sequence: Sequence, token: Token | None) -> None:
         request = sequence.request
         if token is None:
             cause = "the logits are not finite (float16 can overflow: try bfloat16), or every token is ruled out"
-            return self._tell(sequence, finish="error", error=NoTokenError(f"no token can be chosen: {cause}"))
+            return self._send_update(sequence, finish="error", error=NoTokenError(f"no token can be chosen: {cause}"))
         sequence.tokens.append(token.id)
         if token.id in request.eos_token_ids:
-            return self._tell(sequence, token, "eos")
+            return self._send_update(sequence, token, "eos")
         if sequence.generated == request.max_new_tokens:
-            return self._tell(sequence, token, "length")
+            return self._send_update(sequence, token, "length")
         try:
             if request.constraint:
                 request.constraint.advance(token.id)
         except Exception as error:
-            return self._tell(sequence, finish="error", error=error)
-        self._tell(sequence, token)
+            return self._send_update(sequence, finish="error", error=error)
+        self._send_update(sequence, token)
 
-    def _tell(
+    def _send_update(
         self,
         sequence: Sequence,
         token: Token | None = None,
         finish: Finish | None = None,
         error: Exception | None = None,
     ) -> None:
+        """Calls the sequence's listener. With `finish`, this ends the sequence, and later calls do nothing."""
         if sequence.ended:
             return
         if finish:
             sequence.ended = True
             self._scheduler.remove(sequence)
-        prompt, logits = None, None
-        if not sequence.unscored and (sequence.scores or sequence.logits):
-            prompt = tuple(sequence.scores) or None
-            logits = np.concatenate(sequence.logits) if sequence.logits else None
-            sequence.scores, sequence.logits = [], []
+        prompt, logits = sequence.take_prompt_scores()
+        update = Update(sequence.index, token, finish, error, prompt, logits, sequence.queued_seconds or 0)
         try:
-            sequence.listener(
-                Update(sequence.index, token, finish, error, prompt, logits, sequence.queued_seconds or 0)
-            )
+            sequence.listener(update)
         except Exception:
             logger.exception("A listener failed, so its request is cancelled")
             self.cancel([sequence])
@@ -254,6 +266,6 @@ class Engine:
         failed = [*self._scheduler.running, *self._scheduler.waiting]
         for sequence in failed:
             self._scheduler.remove(sequence)
-        self._scheduler.pool.forget_all()
+        self._scheduler.cache.forget_all()
         for sequence in failed:
-            self._tell(sequence, finish="error", error=error)
+            self._send_update(sequence, finish="error", error=error)

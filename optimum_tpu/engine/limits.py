@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from optimum_tpu.arithmetic import ceil_div, round_up
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError
 
+SLOTS_PER_SEQUENCE = 2  # a step may read a snapshot from one, and write the next state to another
+
 
 def _ladder(first: int, factor: int, last: int) -> tuple[int, ...]:
+    """Returns sizes that grow by `factor`, and end at the first multiple of `first` that holds `last`."""
     sizes = [first]
     while sizes[-1] < last:
         sizes.append(sizes[-1] * factor)
-    return (*sizes[:-1], -(-last // first) * first)
+    return (*sizes[:-1], round_up(last, first))
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Limits:
     devices: int = 1
     min_step_tokens: int = 1
     search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
+    has_sequence_state: bool = False  # whether any layer keeps a state for each sequence
 
     @property
     def cache_tokens(self) -> int:
@@ -32,21 +37,33 @@ class Limits:
 
     @property
     def pages_per_sequence(self) -> int:
-        return -(-self.max_total_tokens // self.page_size)
+        return ceil_div(self.max_total_tokens, self.page_size)
+
+    @property
+    def state_slots(self) -> int:
+        """The size of the pool of per-sequence states."""
+        return SLOTS_PER_SEQUENCE * self.max_batch_size if self.has_sequence_state else 0
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
-        """A step is padded to the first of these that holds its tokens."""
+        """The sizes to which a step's tokens are padded."""
         return _ladder(self.min_step_tokens, 2, self.max_step_tokens)
 
     @cached_property
     def row_buckets(self) -> tuple[int, ...]:
-        """The same for the rows that the head and the sampler run on. The devices share the rows evenly."""
+        """The sizes to which the rows of the head and the sampler are padded. The devices share the rows evenly."""
         return _ladder(self.devices, 4, self.max_batch_size)
+
+    def token_bucket(self, tokens: int) -> int:
+        return next(bucket for bucket in self.token_buckets if bucket >= tokens)
+
+    def row_bucket(self, rows: int) -> int:
+        return next(bucket for bucket in self.row_buckets if bucket >= rows)
 
     def check(self, request: Request) -> None:
         """Refuses what could never be served. XLA would clamp a bad token id without a word."""
-        prompt, new = len(request.prompt), request.max_new_tokens
+        prompt = len(request.prompt)
+        new = request.max_new_tokens
         if prompt + new > self.max_total_tokens:
             raise InvalidInputError(
                 f"the prompt's {prompt} tokens and {new} new ones exceed the limit of {self.max_total_tokens} "

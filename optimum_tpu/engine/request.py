@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -55,7 +56,9 @@ class Sampling:
         _check(self, "frequency_penalty", Real, lambda x: abs(x) < 1e30, "finite")
         _check(self, "presence_penalty", Real, lambda x: abs(x) < 1e30, "finite")
         _check(self, "seed", Integral, lambda x: True, "a whole number")
-        if not all(bias < math.inf for bias in self.logit_bias.values()):
+        if not all(isinstance(token, Integral) for token in self.logit_bias):
+            raise InvalidInputError("`logit_bias` keys must be token ids")
+        if not all(abs(bias) <= sys.float_info.max or bias == -math.inf for bias in self.logit_bias.values()):
             raise InvalidInputError("`logit_bias` values must be finite or -inf")
 
 
@@ -63,9 +66,9 @@ class Constraint(Protocol):
     """Limits one request's tokens, as a grammar does. The engine's thread calls it between two steps."""
 
     def allowed(self) -> np.ndarray | None:
-        """int32 `[ceil(vocabulary / 32)]`, with bit `t % 32` of word `t // 32` set if token `t` may come next.
+        """Returns the tokens that may come next, or None for all of them.
 
-        None allows every token.
+        They are int32 `[ceil(vocabulary / 32)]`, with bit `t % 32` of word `t // 32` set for token `t`.
         """
 
     def advance(self, token: int) -> None: ...
@@ -97,7 +100,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Token:
-    """Logprobs are the model's own, before any bias, penalty or temperature."""
+    """A token with its logprobs, which are the model's own, before any bias, penalty or temperature."""
 
     id: int
     logprob: float | None = None

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 
@@ -11,48 +11,64 @@ from optimum_tpu.engine.request import Listener, Request, Token
 
 class Sequence:
     def __init__(self, request: Request, index: int, listener: Listener) -> None:
-        self.request, self.index, self.listener = request, index, listener
+        self.request = request
+        self.index = index
+        self.listener = listener
         self.tokens = array("i", request.prompt)  # and those generated, once they are read
-        self.row: int | None = None  # where the next token lies on the device, if it is drawn but not yet read
-        self.computed = 0  # tokens whose keys and values are in the cache, or on their way there
-        self.pages = array("i")
-        self.keys: list[bytes] = []  # the prefix keys of its first full pages
-        self.slot = 0  # its row of the sampler's state, while it runs
-        self.slot_loaded = False
+        self.pending = 0  # tokens that are drawn on the devices, but not yet read
+        self.computed = 0  # tokens that are in the layers' state, or on their way there
+        self.batch_index = 0  # below max_batch_size, and its own while it runs
         self.ended = False
         self.submitted = time.monotonic()
         self.queued_seconds: float | None = None
+        self._page_keys: list[bytes] = []
 
-        # Prompt positions whose logits the caller still waits for, and what has been gathered of them.
+        # The prompt's positions that the caller still wants scored, and the scores that have not been reported yet.
         prompt = len(request.prompt)
         self.unscored = range(prompt - 1) if request.prompt_logprobs else range(prompt - request.logits, prompt)
-        self.scores = [Token(self.tokens[0])] if request.prompt_logprobs else []
+        self.prompt_logprobs = [Token(self.tokens[0])] if request.prompt_logprobs else []
         self.logits: list[np.ndarray] = []
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + (self.row is not None)
+        return len(self.tokens) + self.pending
 
     @property
     def generated(self) -> int:
-        return self.length - len(self.request.prompt)
+        return len(self.tokens) + self.pending - len(self.request.prompt)
 
     @property
-    def uncomputed(self) -> int:
-        """The last token of all is never run: nothing follows it."""
-        return 0 if 0 < self.request.max_new_tokens == self.generated else self.length - self.computed
+    def is_full(self) -> bool:
+        """Whether its last token has been drawn. That one is never run, since nothing follows it."""
+        return 0 < self.request.max_new_tokens == self.generated
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the prefix cache, which holds no logits."""
+        """The number of tokens that may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def take_prompt_scores(self) -> tuple[tuple[Token, ...] | None, np.ndarray | None]:
+        """Returns the prompt's logprobs and its logits, once, when all that were asked for are there."""
+        if self.unscored or not (self.prompt_logprobs or self.logits):
+            return None, None
+        logprobs = tuple(self.prompt_logprobs) or None
+        logits = np.stack(self.logits) if self.logits else None
+        self.prompt_logprobs = []
+        self.logits = []
+        return logprobs, logits
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The tokens of one sequence that run in one step: `start` to `stop`."""
+    def prefix_key(self, length: int, page_size: int) -> bytes:
+        """Returns the name under which the prefix cache keeps what follows from the first `length` tokens.
 
-    sequence: Sequence
-    start: int
-    stop: int
-    last: bool  # it reaches the sequence's end, so the next token follows from it
+        It hashes the last page's tokens with the key of the pages before.
+        """
+        keys = self._page_keys
+        full_pages, rest = divmod(length, page_size)
+        for start in range(len(keys) * page_size, full_pages * page_size, page_size):
+            keys.append(_hash(keys[-1] if keys else b"", self.tokens[start : start + page_size]))
+        key = keys[full_pages - 1] if full_pages else b""
+        return _hash(key, self.tokens[length - rest : length]) if rest else key
+
+
+def _hash(parent: bytes, tokens: array) -> bytes:
+    return blake2b(parent + tokens.tobytes(), digest_size=16).digest()

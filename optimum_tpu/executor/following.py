@@ -16,13 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 class LeadingPrograms(Programs):
-    def __init__(self, runtime: Runtime, stages: Stages, parameters: dict[str, Array], hosts: Hosts) -> None:
-        super().__init__(runtime, stages, parameters)
-        self._hosts, self._waiting = hosts, threading.Lock()
+    def __init__(self, runtime: Runtime, stages: Stages, weights: dict[str, Array], hosts: Hosts) -> None:
+        super().__init__(runtime, stages, weights)
+        self._hosts = hosts
+        self._waiting = threading.Lock()
 
     def compile(self, keys: Iterable[Key]) -> None:
-        """Waits for the followers too, so that a slow compiler is not taken for a stalled step."""
-        if missing := [key for key in keys if key not in self._compiled]:
+        """Compiles on every host. It waits for all, so that a slow compiler is not taken for a stalled step."""
+        if missing := self._missing(keys):
             with self._waiting:
                 self._hosts.send(["compile", missing])
                 try:
@@ -51,7 +52,7 @@ class LeadingPrograms(Programs):
 
 
 def follow(programs: Programs, hosts: Hosts) -> NoReturn:
-    """Raises SystemExit(0) when the first host's process ends, and DeviceError if a host is lost."""
+    """Repeats the first host's calls. Raises SystemExit(0) when its process ends, and DeviceError if a host is lost."""
     logger.info("Host %d of %d follows %s", hosts.seat.index, hosts.seat.count, hosts.seat.first_host)
     while True:
         ((call, uploads),) = hosts.receive()

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,25 @@ Key = tuple[str, int]  # a stage and its bucket
 logger = logging.getLogger(__name__)
 
 
+class _Compiled(NamedTuple):
+    program: Program
+    reads: dict[str, Node]  # its inputs, by the names of their arrays
+    writes: tuple[str, ...]
+
+
+class _Upload(NamedTuple):
+    content: bytes
+    array: Array
+
+
 class Programs:
-    def __init__(self, runtime: Runtime, stages: Stages, parameters: dict[str, Array]) -> None:
-        self.runtime, self.stages = runtime, stages
-        self.arrays = dict(parameters)
-        self._parameters = frozenset(parameters)
-        self._compiled: dict[Key, tuple[Program, dict[str, Node], tuple[str, ...]]] = {}
-        self._uploads: dict[Node, tuple[bytes, Array]] = {}
+    def __init__(self, runtime: Runtime, stages: Stages, weights: dict[str, Array]) -> None:
+        self.runtime = runtime
+        self.stages = stages
+        self.arrays = dict(weights)
+        self._weight_names = frozenset(weights)
+        self._compiled: dict[Key, _Compiled] = {}
+        self._uploads: dict[Node, _Upload] = {}
         self._compiling = threading.Lock()
 
     @property
@@ -33,34 +46,31 @@ class Programs:
         return len(self._compiled)
 
     def everything(self) -> list[Key]:
-        """All that any request can need, slowest to compile first."""
-        limits, by_row = self.stages.limits, ("head", "logprobs", "gather", *SAMPLER)
-        layers = [("layers", tokens) for tokens in reversed(limits.token_buckets)]
-        return [
-            *layers,
-            *((name, rows) for name in by_row for rows in limits.row_buckets),
-            ("load_slot", 0),
-            ("reset", 0),
-        ]
+        """Lists all that any request can need, slowest to compile first."""
+        limits = self.stages.limits
+        by_token = [("layers", tokens) for tokens in reversed(limits.token_buckets)]
+        by_row = [(name, rows) for name in ("head", "logprobs", "gather", *SAMPLER) for rows in limits.row_buckets]
+        return [*by_token, *by_row, ("load_history", 0), ("reset", 0)]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Compiles those that are missing, side by side."""
-        if not (missing := [key for key in dict.fromkeys(keys) if key not in self._compiled]):
+        if not (missing := self._missing(keys)):
             return
         started = time.monotonic()
 
         def compile_one(key: Key, stage: Stage) -> None:
-            reads = {node.attrs["name"]: node for node in stage.graph.inputs}
-            self._compiled[key] = (self.runtime.compile(stage.graph), reads, stage.writes)
-            done = sum(key in self._compiled for key in missing)
+            reads = {node.name: node for node in stage.graph.inputs}
+            self._compiled[key] = _Compiled(self.runtime.compile(stage.graph), reads, stage.writes)
+            done = len(missing) - len(self._missing(missing))
             logger.info("Compiled %s[%d] (%d of %d, %.0f s)", *key, done, len(missing), time.monotonic() - started)
 
         with self._compiling, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            jobs = [
-                pool.submit(compile_one, key, self.stages.build(*key)) for key in missing if key not in self._compiled
-            ]
-            for job in jobs:
-                job.result()
+            futures = [pool.submit(compile_one, key, self.stages.build(*key)) for key in self._missing(missing)]
+            for future in futures:
+                future.result()
+
+    def _missing(self, keys: Iterable[Key]) -> list[Key]:
+        return [key for key in dict.fromkeys(keys) if key not in self._compiled]
 
     def run(self, name: str, size: int = 0, /, **given: np.ndarray | str) -> None:
         """Starts a stage. An input is the array of its name, unless `given` has an upload or another name for it."""
@@ -75,24 +85,25 @@ class Programs:
         arrays.update(zip(writes, program(*arguments)))
 
     def _upload(self, node: Node, value: np.ndarray) -> Array:
-        """An upload costs the host more than a launch does, and most are the same from one step to the next."""
-        content, last = value.tobytes(), self._uploads.get(node)
-        if last is None or last[0] != content:
-            last = self._uploads[node] = (content, self.runtime.upload(node, value))
-        return last[1]
+        """Uploads a value, unless it is the input's last. An upload costs the host more than a launch does."""
+        content = value.tobytes()
+        if node not in self._uploads or self._uploads[node].content != content:
+            self._uploads[node] = _Upload(content, self.runtime.upload(node, value))
+        return self._uploads[node].array
 
     def drop_state(self) -> None:
-        """Frees all but the parameters."""
+        """Frees all but the weights."""
         self._uploads = {}
-        self.arrays = {name: array for name, array in self.arrays.items() if name in self._parameters}
+        self.arrays = {name: array for name, array in self.arrays.items() if name in self._weight_names}
 
     def close(self) -> None:
-        self.arrays, self._uploads = {}, {}
+        self.arrays = {}
+        self._uploads = {}
         self._compiled.clear()
         _return_free_memory()
 
 
 def _return_free_memory() -> None:
-    """glibc keeps what the compiler's threads have freed, and the next model's threads take more beside it."""
+    """Hands back what the compiler's threads have freed. glibc would keep it, and take more for the next model."""
     if sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)

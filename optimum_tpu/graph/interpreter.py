@@ -3,53 +3,57 @@
 import torch
 from torch import Tensor
 
-from optimum_tpu.graph.ir import POINTWISE, REDUCTIONS, Node
+from optimum_tpu.graph.ir import Node
+from optimum_tpu.graph.ops import POINTWISE, REDUCTIONS, Op
 
 
 def evaluate(node: Node, *inputs: Tensor, device: torch.device | str = "cpu") -> Tensor:
-    """Covers every operator but kernels, collectives and the leaves that someone else must supply."""
-    op, shape, dim = node.op, node.shape, node.attrs.get("dim", 0)
+    """Computes any operator but kernels, collectives and the leaves that someone else must supply."""
+    op, shape, dtype, settings = node.op, node.shape, node.dtype, node.settings
     if op in POINTWISE:
-        return getattr(torch, op)(*inputs)
+        return getattr(torch, op.value)(*inputs)
     if op in REDUCTIONS:
-        return getattr(torch, op)(inputs[0], dim, keepdim=True).to(node.dtype)
+        return getattr(torch, op.value)(*inputs, node.dim, keepdim=True).to(dtype)
     match op, inputs:
-        case "full", ():
-            return torch.full(shape, node.attrs["value"], dtype=node.dtype, device=device)
-        case "constant", ():
-            return torch.tensor(node.attrs["values"], dtype=node.dtype, device=device).reshape(shape)
-        case "arange", ():
-            return torch.arange(shape[0], dtype=node.dtype, device=device)
-        case "cast", (x,):
-            return x.to(node.dtype)
-        case "where", (condition, x, y):
+        case Op.FULL, ():
+            return torch.full(shape, settings.value, dtype=dtype, device=device)
+        case Op.CONSTANT, ():
+            return torch.tensor(settings.values, dtype=dtype, device=device).reshape(shape)
+        case Op.ARANGE, ():
+            return torch.arange(shape[0], dtype=dtype, device=device)
+        case Op.CAST, (x,):
+            return x.to(dtype)
+        case Op.WHERE, (condition, x, y):
             return torch.where(condition, x, y)
-        case "reshape", (x,):
+        case Op.RESHAPE, (x,):
             return x.reshape(shape)
-        case "expand", (x,):
+        case Op.EXPAND, (x,):
             return x.expand(shape)
-        case "permute", (x,):
-            return x.permute(node.attrs["dims"])
-        case "slice", (x,):
-            return x[(slice(None),) * dim + (slice(node.attrs["start"], node.attrs["stop"], node.attrs["step"]),)]
-        case "cat", _:
-            return torch.cat(inputs, dim)
-        case "overwrite", (x, rows):
+        case Op.PERMUTE, (x,):
+            return x.permute(settings.dims)
+        case Op.SLICE, (x,):
+            earlier_dims = (slice(None),) * node.dim
+            return x[*earlier_dims, settings.start : settings.stop : settings.step]
+        case Op.CAT, _:
+            return torch.cat(inputs, node.dim)
+        case Op.OVERWRITE, (x, rows):
             return x.slice_scatter(rows, 0, 0, len(rows))
-        case "cumsum", (x,):
-            return x.cumsum(dim, dtype=node.dtype)
-        case "topk", (x,):
-            return x.topk(shape[dim], dim).indices.to(node.dtype)
-        case "take", (x, index):
-            return x.index_select(dim, index.reshape(-1)).reshape(shape)
-        case "gather", (x, index):
-            return x.gather(dim, index.long())
-        case "scatter", (x, index, source):
-            return x.scatter(dim, index.long(), source)
-        case "put", (x, values, *indices):
+        case Op.CUMSUM, (x,):
+            return x.cumsum(node.dim, dtype=dtype)
+        case Op.TOPK, (x,):
+            return x.topk(shape[node.dim], node.dim).indices.to(dtype)
+        case Op.TAKE, (x, index):
+            return x.index_select(node.dim, index.reshape(-1)).reshape(shape)
+        case Op.GATHER, (x, index):
+            return x.gather(node.dim, index.long())
+        case Op.SCATTER, (x, index, source):
+            return x.scatter(node.dim, index.long(), source)
+        case Op.PUT, (x, values, *indices):
             return x.index_put(tuple(indices), values)
-        case "linear", (x, weight):
-            return x.to(node.dtype) @ weight.to(node.dtype).T
-        case "matmul", (x, y):
+        case Op.LINEAR, (x, weight):
+            return x.to(dtype) @ weight.to(dtype).T
+        case Op.MATMUL, (x, y):
             return x @ y
+        case Op.OUTPUT, (outputs,):
+            return outputs[settings.index]
     raise NotImplementedError(op)

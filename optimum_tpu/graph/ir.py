@@ -1,99 +1,106 @@
-"""The graph that both runtimes run: a few dozen operators, with the number of tokens left open.
-
-Leaves
-    input(name)                  fed at each call
-    weight(name)                 a tensor of the checkpoint
-    table(table)                 a constant that differs from device to device
-    constant(values), full(value), arange()
-Elementwise, with NumPy's broadcasting and inputs of one type
-    POINTWISE, cast, where
-Shapes
-    reshape, expand, permute(dims), slice(dim, start, stop, step), cat(dim), overwrite (`x[: len(rows)] = rows`)
-Along one dimension
-    REDUCTIONS(dim), which keep it with size 1; cumsum(dim); topk(dim), which gives indices; and, as in PyTorch,
-    take(dim) (`index_select`, with indices of any shape), gather(dim), scatter(dim), and put (`x[i, j] = values`)
-Products
-    linear (`x @ w.T`), matmul
-Between devices
-    all_reduce, all_gather(dim), all_to_all (`[rows, n]` to `[rows / devices, n * devices]`)
-Kernels, which `ops.py` describes
-    attention, dispatch, grouped_linear, combine; and once paged, write_cache and paged_attention
-"""
+"""The graph that both runtimes run: nodes with the operators of `ops.py`, and the number of tokens left open."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 
-# Named as PyTorch's functions are.
-COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-POINTWISE = COMPARISONS | frozenset(
-    (
-        "add sub mul div floor_divide remainder pow maximum minimum neg abs sign floor ceil round exp expm1 log log1p "
-        "sqrt rsqrt sin cos tanh sigmoid erf bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_right_shift"
-    ).split()
-)
-ELEMENTWISE = POINTWISE | {"cast", "where"}
-REDUCTIONS = frozenset(["sum", "amax", "amin", "argmax"])
-COLLECTIVES = frozenset(["all_reduce", "all_gather", "all_to_all"])
+from optimum_tpu.graph.ops import SIGNATURES, Op
+from optimum_tpu.graph.tensors import TensorType
 
 
-class Table:
-    """An array `[devices, ...]` with a row for each device, which can be compared and hashed."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = np.ascontiguousarray(values, dtype=np.int32)
-        self._hash = hash((self.values.shape, self.values.tobytes()))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and np.array_equal(self.values, other.values)
+class MalformedGraphError(AssertionError):
+    """A rule or a pass has made a graph that makes no sense. It is a fault of this package's, not of the model's."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    op: str
+    op: Op
     inputs: tuple["Node", ...]
-    shape: tuple[int, ...]  # for a step of one token
-    dtype: torch.dtype
-    token_dim: int | None = None  # the dimension that grows in proportion to the step's tokens
-    attrs: dict[str, Any] = field(default_factory=dict)
+    type: TensorType  # of its first output, if it has several
+    settings: Any = None  # of the class that the operator's signature names
     dynamic: bool = field(init=False)  # it changes from call to call; the rest can be computed at load
     per_device: bool = field(init=False)  # the devices hold different values
 
     def __post_init__(self) -> None:
-        dynamic = self.op == "input" or self.token_dim is not None or any(x.dynamic for x in self.inputs)
-        per_device = self.op in ("table", "all_to_all") or any(x.per_device for x in self.inputs)
-        per_device = self.attrs.get("per_device", per_device and self.op not in ("all_reduce", "all_gather"))
+        self._check_signature()
+        dynamic = self.op is Op.INPUT or self.token_dim is not None or any(x.dynamic for x in self.inputs)
         object.__setattr__(self, "dynamic", dynamic)
-        object.__setattr__(self, "per_device", per_device)
+        object.__setattr__(self, "per_device", self._differs_between_devices())
+
+    def _check_signature(self) -> None:
+        if (signature := SIGNATURES.get(self.op)) is None:
+            raise MalformedGraphError(f"{self.op!r} is not an operator")
+        if not isinstance(self.settings, signature.settings):
+            raise MalformedGraphError(f"{self.op} takes {signature.settings.__name__}, not {self.settings!r}")
+        extra = len(self.inputs) - len(self.input_names)
+        if extra < 0 or (extra and not signature.variadic):
+            raise MalformedGraphError(f"{self.op} takes the inputs {self.input_names}, not {self.inputs}")
+
+    def _differs_between_devices(self) -> bool:
+        match self.op:
+            case Op.INPUT | Op.FULL | Op.OUTPUT:
+                return self.settings.per_device
+            case Op.TABLE | Op.ALL_TO_ALL:
+                return True
+            case Op.ALL_REDUCE | Op.ALL_GATHER:
+                return False
+        return any(x.per_device for x in self.inputs)
 
     def __repr__(self) -> str:
-        return f"{self.op}{list(self.shape)}"
+        return f"{self.op.value}: {self.type}"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.type.shape)
 
-    def sized(self, tokens: int) -> tuple[int, ...]:
-        return tuple(size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape))
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
 
-    def nbytes(self, tokens: int = 1) -> int:
-        return prod(self.sized(tokens)) * self.dtype.itemsize
+    @property
+    def token_dim(self) -> int | None:
+        return self.type.token_dim
 
-    def resized(self, dim: int, size: int) -> tuple[int, ...]:
-        dim %= self.ndim
-        return (*self.shape[:dim], size, *self.shape[dim + 1 :])
+    @property
+    def nbytes(self) -> int:
+        """The size on one device, in a step of one token."""
+        return self.type.nbytes()
+
+    @property
+    def name(self) -> str:
+        """The name of an input or a weight."""
+        return self.settings.name
+
+    @property
+    def dim(self) -> int:
+        """The dimension along which the operator works."""
+        return self.settings.dim
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        names = SIGNATURES[self.op].inputs
+        return self.settings.input_names if names is None else names
+
+    def input(self, name: str) -> "Node":
+        return self.inputs[self.input_names.index(name)]
 
     def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
         inputs = tuple(inputs)
-        return self if inputs == self.inputs else replace(self, inputs=inputs)
+        return self if inputs == self.inputs else Node(self.op, inputs, self.type, self.settings)
+
+    def replacing(self, type: TensorType | None = None, **inputs: "Node") -> "Node":
+        """Returns the node with the named inputs replaced, and with another type if one is given."""
+        new_inputs = list(self.inputs)
+        for name, node in inputs.items():
+            new_inputs[self.input_names.index(name)] = node
+        return Node(self.op, tuple(new_inputs), type or self.type, self.settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +113,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Each after its inputs. The graph's own inputs come first."""
+        """Every node, each after its inputs. The graph's own inputs come first."""
         order = dict.fromkeys(self.inputs)
         stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(self.outputs))]
         while stack:  # no recursion: a deep model is a chain of thousands of nodes
@@ -121,7 +128,12 @@ class Graph:
 
     @property
     def body(self) -> list[Node]:
+        """The nodes that are computed."""
         return self.nodes[len(self.inputs) :]
+
+    def find(self, *ops: Op) -> list[Node]:
+        """Lists the computed nodes that have one of these operators, in order."""
+        return [node for node in self.body if node.op in ops]
 
     def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
         """Replaces each node, whose inputs have been replaced already, by what `rule` makes of it."""
@@ -133,27 +145,28 @@ class Graph:
     def deduplicated(self) -> "Graph":
         """Makes equal nodes one node. That is how tied weights, and layers that share keys, come to share memory."""
         seen: dict[tuple, Node] = {}
-        return self.rewrite(
-            lambda n: seen.setdefault((n.op, n.inputs, n.shape, n.dtype, n.token_dim, tuple(n.attrs.items())), n)
-        )
+        return self.rewrite(lambda node: seen.setdefault((node.op, node.inputs, node.type, node.settings), node))
 
     def sized(self, tokens: int) -> "Graph":
-        """The graph for exactly this many tokens, which is what a runtime compiles."""
+        """Returns the graph for exactly this many tokens, which is what a runtime compiles."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
-            inputs = () if node in self.inputs else tuple(new[x] for x in node.inputs)
-            new[node] = Node(node.op, inputs, node.sized(tokens), node.dtype, None, node.attrs)
+            inputs = tuple(new[x] for x in node.inputs)
+            new[node] = Node(node.op, inputs, TensorType(node.type.shape_for(tokens), node.dtype), node.settings)
         return Graph(tuple(new[x] for x in self.inputs), tuple(new[x] for x in self.outputs))
 
     def applied(self, *arguments: Node) -> tuple[Node, ...]:
-        """The outputs, with `arguments` in place of the first inputs."""
-        new = dict(zip(self.inputs, (*arguments, *self.inputs[len(arguments) :])))
+        """Returns the outputs, with `arguments` in place of the first inputs."""
+        new = {node: node for node in self.inputs} | dict(zip(self.inputs, arguments))
         for node in self.body:
             new[node] = node.with_inputs(new[x] for x in node.inputs)
         return tuple(new[x] for x in self.outputs)
 
     def run(self, evaluate: Callable[..., Any], arguments: Iterable[Any]) -> list[Any]:
-        """Interprets the graph with `evaluate(node, *values)`, and drops each value after its last use."""
+        """Interprets the graph with `evaluate(node, *values)`, and drops each value after its last use.
+
+        The value of a node with several outputs is a tuple.
+        """
         values = dict(zip(self.inputs, arguments, strict=True))
         last_use = {x: node for node in self.body for x in node.inputs} | dict.fromkeys(self.outputs)
         for node in self.body:
@@ -164,12 +177,12 @@ class Graph:
         return [values[node] for node in self.outputs]
 
 
-def closed(*outputs: Node, donated: tuple[Node, ...] = ()) -> Graph:
-    """The graph whose inputs are all the `input` nodes that `outputs` need."""
-    needed = (node for node in Graph((), outputs).nodes if node.op == "input")
-    # XLA pairs donated inputs with outputs by their order. In any other order, it would copy the caches around.
-    return Graph(tuple(dict.fromkeys((*donated, *needed))), outputs, donated)
+def sources(*outputs: Node) -> list[Node]:
+    """Lists these nodes and all that they are computed from, each after its inputs."""
+    return Graph((), outputs).nodes
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def closed(*outputs: Node, first: tuple[Node, ...] = ()) -> Graph:
+    """Returns the graph whose inputs are `first`, and then every other `Op.INPUT` that `outputs` need."""
+    needed = (node for node in sources(*outputs) if node.op is Op.INPUT)
+    return Graph(tuple(dict.fromkeys((*first, *needed))), outputs)

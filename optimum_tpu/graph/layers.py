@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from optimum_tpu.graph.ir import Graph, Node, dtype_name
-from optimum_tpu.graph.state import Attention
+from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.tensors import dtype_name
 
 PORTABLE = "portable"  # the name of the path in plain XLA, which serves every layer on every platform
 
@@ -26,22 +28,32 @@ class GroupedProduct:
 
     @classmethod
     def of(cls, node: Node) -> "GroupedProduct":
-        rows, weight, ids = node.inputs
+        weight = node.input("weight")
         experts, inputs, outputs = weight.shape
-        tuned = node.attrs.get("tuned", True)
-        return cls(experts, inputs, outputs, ids.shape[1], rows.dtype, weight.dtype, node.dtype, tuned)
+        return cls(
+            experts,
+            inputs,
+            outputs,
+            experts_per_token=node.input("ids").shape[1],
+            dtype=node.input("x").dtype,
+            weight_dtype=weight.dtype,
+            result_dtype=node.dtype,
+            tuned=node.settings.tuned,
+        )
 
     def __str__(self) -> str:
         return f"experts ({self.experts} of {self.inputs} × {self.outputs}, {dtype_name(self.weight_dtype)})"
 
 
-KernelLayer = Attention | GroupedProduct
+KernelLayer = MixingLayer | GroupedProduct
 
 
 def _layer_of(node: Node) -> KernelLayer | None:
-    if node.op == "attention":
-        return Attention.of(node)
-    return GroupedProduct.of(node) if node.op == "grouped_linear" else None
+    if node.op is Op.MIX:
+        return node.settings
+    if node.op is Op.GROUPED_LINEAR:
+        return GroupedProduct.of(node)
+    return None
 
 
 def kernel_layers(graph: Graph) -> list[KernelLayer]:
@@ -53,6 +65,8 @@ def untuned(graph: Graph, layers: Collection[KernelLayer]) -> Graph:
     """Returns the graph with every layer that equals one of `layers` held to the portable path."""
 
     def rule(node: Node) -> Node:
-        return replace(node, attrs=node.attrs | {"tuned": False}) if _layer_of(node) in layers else node
+        if _layer_of(node) not in layers:
+            return node
+        return replace(node, settings=replace(node.settings, tuned=False))
 
     return graph.rewrite(rule)

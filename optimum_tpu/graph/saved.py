@@ -4,39 +4,23 @@ import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 from optimum_tpu import disk_cache
-from optimum_tpu.graph.ir import Graph, Node, dtype_name
-
-
-def dumps(graph: Graph) -> str:
-    number = {node: i for i, node in enumerate(graph.nodes)}
-    nodes = [
-        [node.op, [number[x] for x in node.inputs], node.shape, dtype_name(node.dtype), node.token_dim, node.attrs]
-        for node in graph.nodes
-    ]
-    return json.dumps({"nodes": nodes, "inputs": len(graph.inputs), "outputs": [number[x] for x in graph.outputs]})
-
-
-def loads(text: str | bytes) -> Graph:
-    saved = json.loads(text)
-    nodes: list[Node] = []
-    for op, inputs, shape, dtype, token_dim, attrs in saved["nodes"]:
-        attrs = {name: tuple(value) if isinstance(value, list) else value for name, value in attrs.items()}
-        nodes.append(Node(op, tuple(nodes[i] for i in inputs), tuple(shape), getattr(torch, dtype), token_dim, attrs))
-    return Graph(tuple(nodes[: saved["inputs"]]), tuple(nodes[i] for i in saved["outputs"]))
-
-
-@cache
-def _tracer_version() -> str:
-    return f"{torch.__version__} {transformers.__version__} {disk_cache.source_digest(Path(__file__).parent)}"
+from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.ops import SIGNATURES, Op
+from optimum_tpu.graph.tensors import TensorType, dtype_name
 
 
 def remembered(key: str, trace: Callable[[], Graph]) -> Graph:
-    """`key` holds all that the graph depends on, apart from this package and the libraries' versions."""
+    """Returns the graph that `trace` makes, from the disk if it has been made before.
+
+    `key` holds all that the graph depends on, apart from the code in this folder and the libraries' versions.
+    """
     if (folder := disk_cache.folder("graphs")) is None:
         return trace()
     path = folder / disk_cache.digest(f"{_tracer_version()} {key}".encode())
@@ -45,3 +29,57 @@ def remembered(key: str, trace: Callable[[], Graph]) -> Graph:
     graph = trace()
     disk_cache.write(path, dumps(graph).encode())
     return graph
+
+
+@cache
+def _tracer_version() -> str:
+    return f"{torch.__version__} {transformers.__version__} {disk_cache.source_digest(Path(__file__).parent)}"
+
+
+def dumps(graph: Graph) -> str:
+    number = {node: i for i, node in enumerate(graph.nodes)}
+    nodes = [
+        {
+            "op": node.op.value,
+            "inputs": [number[x] for x in node.inputs],
+            "type": [node.shape, dtype_name(node.dtype), node.token_dim],
+            "settings": _dump_settings(node.settings),
+        }
+        for node in graph.nodes
+    ]
+    return json.dumps({"nodes": nodes, "inputs": len(graph.inputs), "outputs": [number[x] for x in graph.outputs]})
+
+
+def loads(text: str | bytes) -> Graph:
+    saved = json.loads(text)
+    nodes: list[Node] = []
+    for node in saved["nodes"]:
+        op = Op(node["op"])
+        inputs = tuple(nodes[i] for i in node["inputs"])
+        shape, dtype, token_dim = node["type"]
+        type = TensorType(tuple(shape), getattr(torch, dtype), token_dim)
+        nodes.append(Node(op, inputs, type, _load_settings(op, node["settings"])))
+    return Graph(tuple(nodes[: saved["inputs"]]), tuple(nodes[i] for i in saved["outputs"]))
+
+
+def _dump_settings(settings: Any) -> list | None:
+    if settings is None:
+        return None
+    fields = vars(settings).items()
+    values = {name: {"dtype": dtype_name(x)} if isinstance(x, torch.dtype) else x for name, x in fields}
+    return [type(settings).__name__, values]
+
+
+def _load_settings(op: Op, saved: list | None) -> Any:
+    if saved is None:
+        return None
+    class_name, values = saved
+    classes: list[type] = [SIGNATURES[op].settings, *MixingLayer.__subclasses__()]
+    settings_class = next(x for x in classes if x.__name__ == class_name)
+    return settings_class(**{name: _load_value(x) for name, x in values.items()})
+
+
+def _load_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return getattr(torch, value["dtype"])
+    return tuple(value) if isinstance(value, list) else value

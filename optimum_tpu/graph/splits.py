@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optimum_tpu.graph.ir import Table
+from optimum_tpu.arithmetic import ceil_div, round_up
+from optimum_tpu.graph.settings import Table
 
 LANES = 128  # a TPU's grouped product does only the routed work if its widths are multiples of this
 VOCABULARY_BLOCK = 32  # a word of a token mask, and a block of the search for the likeliest tokens
@@ -25,30 +26,39 @@ class Split:
 
     @property
     def size(self) -> int:
+        """The number of indices on each device."""
         return self.indices.shape[1]
 
 
+Part = Split | None  # of a tensor, on each device. None is the whole.
+
+
 def evenly(size: int, devices: int, multiple: int = 1) -> np.ndarray:
-    each = -(-size // (devices * multiple)) * multiple
+    """Returns `[devices, n]`: equal runs of `range(size)`, with n a multiple of `multiple`."""
+    each = round_up(ceil_div(size, devices), multiple)
     return np.arange(devices * each).clip(max=size - 1).reshape(devices, each)
 
 
 def first_occurrences(indices: np.ndarray) -> np.ndarray:
-    """True where an index is no repeat. A sum over devices must count those alone."""
+    """Returns True where an index is no repeat. A sum over devices must count those alone."""
+    _, places = np.unique(indices, return_index=True)
     first = np.zeros(indices.size, bool)
-    first[np.unique(indices, return_index=True)[1]] = True
+    first[places] = True
     return first.reshape(indices.shape)
 
 
-def heads(queries: int, keys: int, devices: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each device's query heads and key-value heads.
+def heads(query_heads: int, kv_heads: int, devices: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each device's query heads and key-value heads.
 
     With more devices than key-value heads, several devices hold the same one and share out its queries.
     """
-    group, sharers = queries // keys, max(1, devices // keys)
-    owners = evenly(keys, devices) if sharers == 1 else (np.arange(devices)[:, None] // sharers).clip(max=keys - 1)
-    members = evenly(group, sharers)[np.arange(devices) % sharers]
-    return (owners[:, :, None] * group + members[:, None, :]).reshape(devices, -1), owners
+    group = query_heads // kv_heads
+    sharers = max(1, devices // kv_heads)
+    device = np.arange(devices)
+    own_kv_heads = evenly(kv_heads, devices) if sharers == 1 else (device[:, None] // sharers).clip(max=kv_heads - 1)
+    members = evenly(group, sharers)[device % sharers]
+    own_query_heads = own_kv_heads[:, :, None] * group + members[:, None, :]
+    return own_query_heads.reshape(devices, -1), own_kv_heads
 
 
 @dataclass(frozen=True)
@@ -62,14 +72,15 @@ class ExpertPlan:
 
     @classmethod
     def of(cls, experts: int, width: int, devices: int) -> "ExpertPlan":
-        cuts = max(n for n in range(1, devices + 1) if n == 1 or (devices % n == 0 and width % (n * LANES) == 0))
+        cuts = max((n for n in range(1, devices + 1) if devices % n == 0 and width % (n * LANES) == 0), default=1)
         group, part = np.divmod(np.arange(devices), cuts)
-        dealt, units = evenly(experts, devices // cuts), evenly(width, cuts, LANES)
+        dealt = evenly(experts, devices // cuts)
+        units = evenly(width, cuts, LANES)
         each = dealt.shape[1]
-        local = np.arange(experts) - group[:, None] * each
+        local_ids = np.arange(experts) - group[:, None] * each
         return cls(
-            dealt[group],
-            np.where((local >= 0) & (local < each), local, each),
-            units[part],
-            first_occurrences(units)[part],
+            experts=dealt[group],
+            local_ids=np.where((local_ids >= 0) & (local_ids < each), local_ids, each),
+            width=units[part],
+            counted=first_occurrences(units)[part],
         )

@@ -1,62 +1,72 @@
-"""Attention and experts for each platform. They are written in JAX, which torch_xla also uses to trace kernels."""
+"""Chooses each layer's kernel. Kernels are written in JAX, which torch_xla also uses to trace them."""
 
+from collections.abc import Iterable
+from functools import singledispatch
 from importlib import import_module
 from types import ModuleType
 
-import torch
 from jax import Array
 
+from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.ir import Node
-from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
-from optimum_tpu.graph.state import Attention, Batch, Layout
-from optimum_tpu.kernels.attention import portable as portable_attention
-from optimum_tpu.kernels.attention import writes as cache
+from optimum_tpu.graph.layers import PORTABLE, GroupedProduct, KernelLayer
+from optimum_tpu.graph.mixing import Attention, MixingLayer
+from optimum_tpu.graph.ops import EXPERTS, Op
+from optimum_tpu.kernels.attention.mixer import attention_mixers
 from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.kernels.experts import portable as portable_experts
-from optimum_tpu.kernels.experts import routing as experts
-from optimum_tpu.runtimes.protocol import Platform, Target
+from optimum_tpu.kernels.experts import routing
+from optimum_tpu.kernels.protocol import Mixer, Platform, Target
 
-OPERATORS = frozenset({"write_cache", "paged_attention", "dispatch", "grouped_linear", "combine"})
+OPERATORS = EXPERTS | {Op.MIX_WITH_STATE}
 
 
-def path_of(layer: KernelLayer, platform: Platform) -> ModuleType:
-    """Returns the module that computes the layer: the platform's tuned kernel if that serves it, else the portable one.
+@singledispatch
+def mixers(layer: MixingLayer, target: Target) -> Iterable[Mixer]:
+    """Lists the kernels for a kind of layer, best first. The last is portable, and serves every such layer."""
+    raise NotImplementedError(f"no mixer is registered for {type(layer).__name__}")
 
-    Each has a `NAME`. For attention it has `row_shape`, `rows` and `attend`, and for experts `grouped_product`.
-    """
-    is_attention = isinstance(layer, Attention)
+
+mixers.register(Attention, attention_mixers)
+
+
+def mixer_of(layer: MixingLayer, target: Target) -> Mixer:
+    allowed = (mixer for mixer in mixers(layer, target) if layer.tuned or mixer.name == PORTABLE)
+    return next(mixer for mixer in allowed if mixer.serves(layer))
+
+
+def experts_path(layer: GroupedProduct, platform: Platform) -> ModuleType:
+    """Returns the module whose `grouped_product` computes the layer."""
     if layer.tuned and platform != "cpu":
-        # Imported only here, since a JAX may lack another platform's back end of Pallas.
-        tuned = import_module(f"{__package__}.{'attention' if is_attention else 'experts'}.{platform}")
-        if tuned.serves(layer):
-            return tuned
-    return portable_attention if is_attention else portable_experts
+        return import_module(f"{__package__}.experts.{platform}")  # a JAX may lack another platform's Pallas
+    return portable_experts
 
 
-def layout(layer: Attention, platform: Platform) -> Layout:
-    path = path_of(layer, platform)
-    # On a CPU, XLA would convert all of a 16-bit cache to float32 and back for every write.
-    return Layout(path.NAME, path.row_shape(layer), torch.float32 if platform == "cpu" else layer.dtype)
+def kernel_name(layer: KernelLayer, target: Target) -> str:
+    if isinstance(layer, GroupedProduct):
+        return experts_path(layer, target.platform).NAME
+    return mixer_of(layer, target).name
 
 
-def write_cache(platform: Platform, layer: Attention, pages: Array, k: Array, v: Array, batch: Batch) -> Array:
-    """A TPU scatters one row after another, so it writes by page. The other platforms scatter as fast as they copy."""
-    write = cache.write_by_page if platform == "tpu" else cache.write_by_token
-    return write(pages, path_of(layer, platform).rows(k, v, layer).astype(pages.dtype), batch)
-
-
-def apply(target: Target, node: Node, *inputs: Array) -> Array:
+def apply(target: Target, node: Node, *inputs: Array) -> Array | tuple[Array, ...]:
     """Computes one of `OPERATORS`."""
-    if node.op == "write_cache":
-        pages, k, v, *batch = inputs
-        return write_cache(target.platform, node.attrs["layer"], pages, k, v, Batch(*batch))
-    if node.op == "paged_attention":
-        pages, q, *rest = inputs
-        layer = node.attrs["layer"]
-        sinks = rest.pop() if layer.sinks else None
-        return path_of(layer, target.platform).attend(q, pages, Batch(*rest), sinks, layer, target)
-    if node.op == "grouped_linear":
-        rows, weight, ids = inputs
-        path = path_of(GroupedProduct.of(node), target.platform)
-        return path.grouped_product(rows, weight, ids, jax_dtype(node.dtype))
-    return getattr(experts, node.op)(*inputs, experts=node.attrs["experts"])
+    match node.op:
+        case Op.MIX_WITH_STATE:
+            return _mix(target, node, dict(zip(node.input_names, inputs)))
+        case Op.DISPATCH:
+            return routing.dispatch(*inputs)
+        case Op.GROUPED_LINEAR:
+            path = experts_path(GroupedProduct.of(node), target.platform)
+            return path.grouped_product(*inputs, jax_dtype(node.dtype))
+        case Op.COMBINE:
+            return routing.combine(*inputs, experts=node.settings.count)
+    raise NotImplementedError(node.op)
+
+
+def _mix(target: Target, node: Node, arrays: dict[str, Array]) -> tuple[Array, ...]:
+    layer = node.settings.layer
+    inputs = {name: arrays[name] for name in layer.input_names}
+    state = tuple(arrays[name] for name in node.settings.state_names)
+    batch = Batch(*(arrays[f"batch.{name}"] for name in Batch._fields))
+    result, state = mixer_of(layer, target).apply(layer, inputs, state, batch)
+    return result, *state

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optimum_tpu.graph.ir import dtype_name
+from optimum_tpu.graph.tensors import dtype_name
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:

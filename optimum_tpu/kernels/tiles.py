@@ -3,16 +3,20 @@
 import jax.numpy as jnp
 from jax import Array
 
+from optimum_tpu.arithmetic import ceil_div
+
 
 def tiles(starts: Array, rows: int, size: int) -> Array:
-    """Run i is rows `starts[i]` to `starts[i + 1]`. Returns `[3, tiles]`: each tile's run, first row and row count.
+    """Returns `[3, tiles]`: each tile's run, first row and row count. Run i is rows `starts[i]` to `starts[i + 1]`.
 
     There are enough tiles for any runs over `rows` rows. Those that are left over come last, and have no rows.
     """
     runs = len(starts) - 1
-    each = -(-jnp.diff(starts) // size)
-    ends = jnp.where(jnp.tri(runs, dtype=bool), each, 0).sum(1)
-    tile = jnp.arange(min(rows, (rows + runs * (size - 1)) // size))
-    run = jnp.minimum((tile[:, None] >= ends).sum(1), runs - 1)
-    first = starts[run] + (tile - (ends - each)[run]) * size
-    return jnp.stack([run, first, jnp.clip(starts[run + 1] - first, 0, size)]).astype(jnp.int32)
+    tiles_in_run = ceil_div(jnp.diff(starts), size)
+    tiles_so_far = jnp.where(jnp.tri(runs, dtype=bool), tiles_in_run, 0).sum(1)  # a running sum
+    most_tiles = min(rows, (rows + runs * (size - 1)) // size)
+    tile = jnp.arange(most_tiles)
+    run = jnp.minimum((tile[:, None] >= tiles_so_far).sum(1), runs - 1)
+    first_row = starts[run] + (tile - (tiles_so_far - tiles_in_run)[run]) * size
+    row_count = jnp.clip(starts[run + 1] - first_row, 0, size)
+    return jnp.stack([run, first_row, row_count]).astype(jnp.int32)

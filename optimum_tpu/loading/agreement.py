@@ -14,14 +14,14 @@ from optimum_tpu.runtimes.hosts import Hosts
 
 
 def agree_on_sizes(blueprint: Blueprint, hosts: Hosts) -> Blueprint:
-    """The host with the least free memory sizes the cache for all."""
+    """Returns the blueprint with the memory of the host that has the least, and checks that all hosts have the same."""
     if hosts.has_model:
         raise UnsupportedError("on several hosts a process loads one model: start the program again for the next")
     hosts.has_model = True
     memories = [Memory(**values) for values in hosts.gather(asdict(blueprint.memory))]
     blueprint = replace(blueprint, memory=min(memories, key=lambda memory: memory.free))
     nodes = (*blueprint.parts.layers.nodes, *blueprint.parts.head.nodes)
-    graph = [(node.op, node.shape, node.dtype, node.attrs.get("value")) for node in nodes]
+    graph = [(node.op, node.type, node.settings) for node in nodes]
     _require_equal(hosts, "model, options or version of optimum-tpu", (__version__, blueprint.limits, graph))
     return blueprint
 
@@ -34,10 +34,10 @@ def agree_on_untying(names: list[str], hosts: Hosts) -> None:
 
 
 def compare_weights(blueprint: Blueprint, read: Read, hosts: Hosts) -> None:
-    """A corner of one matrix is enough to tell two revisions, or two random modules, apart."""
+    """Checks that all hosts have the same weights. A corner of one matrix tells revisions or random modules apart."""
     tensors = blueprint.parts.tensors
-    matrices = [name for name, node in tensors.items() if node.ndim > 1 and node.attrs["trained"]]
-    corner = read(min(matrices, key=lambda name: tensors[name].nbytes())).flatten()[:256]
+    matrices = [name for name, node in tensors.items() if node.ndim > 1 and node.settings.trained]
+    corner = read(min(matrices, key=lambda name: tensors[name].nbytes)).flatten()[:256]
     _require_equal(hosts, "set of weights", corner.to(torch.float32).tolist())
 
 

@@ -12,17 +12,20 @@ import torch
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor.stages import Stages
-from optimum_tpu.graph import saved, state
+from optimum_tpu.graph import saved
 from optimum_tpu.graph.capture import rotary
 from optimum_tpu.graph.capture.capture import capture
+from optimum_tpu.graph.ir import Graph
 from optimum_tpu.graph.layers import kernel_layers
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.kernels.protocol import Platform
 from optimum_tpu.loading import memory
 from optimum_tpu.loading.kernel_check import check_kernels
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.hosts import Hosts
-from optimum_tpu.runtimes.protocol import Platform, Runtime
+from optimum_tpu.runtimes.protocol import Runtime
 
 logger = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 4096
@@ -57,14 +60,8 @@ class Blueprint:
 
     @classmethod
     def of(cls, module: Any, runtime: Runtime, options: LoadOptions, context: int, edited: bool = False) -> "Blueprint":
-        """`module` is a skeleton. Unless it may have been `edited`, its config and its code determine its graph."""
-        if edited or not type(module).__module__.startswith("transformers.models."):
-            graph = capture(module)
-        else:
-            source = Path(inspect.getfile(type(module))).read_text()
-            tensors = [(name, x.dtype) for name, x in module.named_parameters()]
-            key = repr((type(module).__name__, module.config.to_json_string(use_diff=False), tensors, source))
-            graph = saved.remembered(key, lambda: capture(module))
+        """Draws up the blueprint of a skeleton. `edited` says that it may differ from what its config describes."""
+        graph = _graph_of(module, edited)
         parts = Parts.of(graph, runtime.devices, int8=options.quantize == "int8", aligned=runtime.platform == "tpu")
         if options.kernels == "portable":
             parts = parts.untuned(kernel_layers(parts.layers))
@@ -82,29 +79,40 @@ class Blueprint:
     @property
     def attention_paths(self) -> list[str]:
         """The names of the kernels that compute the attention layers."""
-        return sorted({layout.path for *_, layout in state.caches(self.parts.layers, self.runtime.layout)})
+        return sorted({self.runtime.kernel_name(node.settings) for node in self.parts.layers.find(Op.MIX)})
 
     @cached_property
     def limits(self) -> Limits:
-        """Raises if the model does not fit."""
+        """The sizes that the engine will run at. Reading this raises if the model does not fit."""
         return memory.choose_limits(self.parts, self.memory, self.runtime, self.options, self.context)
 
     @cached_property
     def stages(self) -> Stages:
-        return Stages(self.parts, self.limits, self.runtime.layout)
+        return Stages(self.parts, self.limits, self.runtime.state)
+
+
+def _graph_of(module: Any, edited: bool) -> Graph:
+    """Captures the module. Unless it may have been edited, its config and its code determine a graph that is kept."""
+    if edited or not type(module).__module__.startswith("transformers.models."):
+        return capture(module)
+    source = Path(inspect.getfile(type(module))).read_text()
+    tensors = [(name, x.dtype) for name, x in module.named_parameters()]
+    key = repr((type(module).__name__, module.config.to_json_string(use_diff=False), tensors, source))
+    return saved.remembered(key, lambda: capture(module))
 
 
 def choose_context(module: Any, options: LoadOptions) -> int:
     """Returns the longest sequence that the model allows."""
     config = module.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
-    stated = stated if (stated or 0) > 0 else None
-    context, why = stated or options.max_total_tokens or _UNSTATED_CONTEXT, "max_position_embeddings"
+    context = stated if stated and stated > 0 else options.max_total_tokens or _UNSTATED_CONTEXT
+    why = "max_position_embeddings"
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
         context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", context)))
     if (switch := rotary.switch_length(module)) is not None:
-        context, why = min(context, switch), "past which its RoPE scaling would change keys that are already cached"
+        context = min(context, switch)
+        why = "past which its RoPE scaling would change keys that are already cached"
         if not options.max_total_tokens:
             logger.warning(f"Sequences are limited to {context} tokens, {why}.")
     if (options.max_total_tokens or 0) > context:

@@ -36,14 +36,17 @@ def check_kernels(
 ) -> dict[KernelLayer, Verdict]:
     """Returns a verdict for each layer that has a tuned kernel, the same on every host, and warns of failures."""
     gather: Gather = hosts.gather if hosts else lambda value: [value]
-    keys = {layer: _key(layer, runtime, limits) for layer in layers if runtime.path(layer) != PORTABLE}
+    keys = {layer: _key(layer, runtime, limits) for layer in layers if runtime.kernel_name(layer) != PORTABLE}
     found: dict[KernelLayer, Verdict] = {}
     for layer, key in keys.items():
         kept = verdicts.kept(key)
-        if len(set(gather(kept and str(kept)))) == 1 and kept:  # if one host must try a kernel, all must
+        hosts_agree = len(set(gather(str(kept)))) == 1  # if one host must try a kernel, all must
+        if kept and hosts_agree:
             found[layer] = kept
-    for layer, problem in _try([layer for layer in keys if layer not in found], runtime, limits, gather).items():
-        found[layer] = Verdict(runtime.path(layer), str(layer), runtime.device_kind, problem.text if problem else None)
+    untried = [layer for layer in keys if layer not in found]
+    for layer, problem in _try(untried, runtime, limits, gather).items():
+        text = problem.text if problem else None
+        found[layer] = Verdict(runtime.kernel_name(layer), str(layer), runtime.device_kind, text)
         if problem is None or problem.lasting:
             verdicts.keep(keys[layer], found[layer])
     if failures := [str(verdict) for verdict in found.values() if verdict.problem]:
@@ -52,7 +55,7 @@ def check_kernels(
 
 
 def _key(layer: KernelLayer, runtime: Runtime, limits: Limits) -> str:
-    """The size of the cache is left out: it follows the free memory, and no trial depends on it."""
+    """Returns all that a verdict depends on. That leaves out the size of the cache, which follows the free memory."""
     shapes = (limits.max_total_tokens, limits.max_batch_size, limits.page_size, limits.token_buckets)
     flags = [os.environ.get(name) for name in _COMPILER_VARIABLES]
     return repr((layer, shapes, runtime.name, runtime.device_kind, flags))
@@ -64,7 +67,7 @@ def _try(
     if not layers:
         return {}
     started = time.monotonic()
-    comparisons = {layer: comparison(layer, limits, runtime.layout) for layer in layers}
+    comparisons = {layer: comparison(layer, limits, runtime.state) for layer in layers}
     graphs = [graph for x in comparisons.values() for graph in (x.reference, *(trial.graph for trial in x.trials))]
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         programs = {graph: pool.submit(runtime.compile, graph, autotune=False) for graph in graphs}
@@ -98,7 +101,7 @@ def _run_problem(
     except Exception as failure:
         return _Problem(f"could not be checked ({_cause(failure)})", lasting=False)
     logger.debug("The error of the kernel for %s is %.1e", layer, error)
-    tolerance = _TOLERANCES[layer.dtype.itemsize]
+    tolerance = _TOLERANCES[compared.dtype.itemsize]
     if not np.isfinite(error):
         return _Problem("gives numbers that are not finite")
     if error > tolerance:

@@ -6,17 +6,24 @@ of those tokens again, packed as a step of the engine's, and gives its error. Ev
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import singledispatch
 from math import inf, nan, prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.graph import build as b
+from optimum_tpu.graph.batch import Batch, Spans
 from optimum_tpu.graph.ir import Graph, Node, closed
 from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
-from optimum_tpu.graph.state import Attention, Batch, LayoutOf, Spans
+from optimum_tpu.graph.mixing import Attention
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.passes.state import Arrays, StateOf, real_tokens
+from optimum_tpu.graph.settings import Experts
+from optimum_tpu.graph.tensors import TensorType
 
 Values = dict[Node, Tensor]  # for some of a graph's inputs
 _DOCUMENT_TOKENS = 4400  # several blocks of keys, more than the common windows, and no whole number of pages
@@ -36,16 +43,18 @@ class Comparison:
     reference: Graph
     expected: Node  # the input by which trials take the reference's result
     trials: list[Trial]
+    dtype: torch.dtype  # that the layer computes in, from which the tolerance follows
 
 
-def comparison(layer: KernelLayer, limits: Limits, layout_of: LayoutOf) -> Comparison:
-    """Tries the steps for which kernels choose different blocks: the smallest, a full batch, and the largest."""
-    buckets = limits.token_buckets
-    full_batch = next(tokens for tokens in buckets if tokens >= limits.max_batch_size)
-    sizes = sorted({buckets[0], full_batch, buckets[-1]})
-    if isinstance(layer, Attention):
-        return _attention(layer, sizes, limits, layout_of)
-    return _experts(layer, sizes)
+@singledispatch
+def comparison(layer: KernelLayer, limits: Limits, state_of: StateOf) -> Comparison:
+    """Returns the trials for a layer. Each kind of layer that has a tuned kernel registers its own."""
+    raise NotImplementedError(f"no comparison is registered for {type(layer).__name__}")
+
+
+def _step_sizes(limits: Limits) -> list[int]:
+    """Lists the steps for which kernels choose different blocks: the smallest, a full batch, and the largest."""
+    return sorted({limits.token_buckets[0], limits.token_bucket(limits.max_batch_size), limits.token_buckets[-1]})
 
 
 class _Document:
@@ -61,15 +70,17 @@ class _Document:
         return node
 
     def normal(self, shape: tuple[int, ...], dtype: torch.dtype, deviation: float = 1.0) -> Node:
-        """The devices pick its rows from a small pool, since a layer's experts can take gigabytes."""
+        """Returns random numbers. The devices pick rows from a small pool, since experts can take gigabytes."""
         width = shape[-1]
         pool = self.random.normal(0, deviation, (_POOL_NUMBERS // width, width))
         picks = self.random.integers(len(pool), size=shape[:-1])
         return b.take(self.given(pool, dtype), 0, self.given(picks))
 
 
-def _attention(layer: Attention, sizes: list[int], limits: Limits, layout_of: LayoutOf) -> Comparison:
-    document, page_size = _Document(), limits.page_size
+@comparison.register
+def _attention(layer: Attention, limits: Limits, state_of: StateOf) -> Comparison:
+    document = _Document()
+    page_size = limits.page_size
     length = min(limits.max_total_tokens, _DOCUMENT_TOKENS)
     query_deviation = _SCORE_DEVIATION / (layer.scale * layer.key_size**0.5)
     q = document.normal((length, layer.heads, layer.key_size), layer.dtype, query_deviation)
@@ -77,24 +88,24 @@ def _attention(layer: Attention, sizes: list[int], limits: Limits, layout_of: La
     v = document.normal((length, layer.kv_heads, layer.value_size), layer.dtype)
     sinks = [document.given(document.random.normal(8, 2, layer.heads), torch.float32)] if layer.sinks else []
     # The document lies in shuffled pages. Page 0, to which the rest of a table points, holds NaN.
-    pages = 1 + document.random.permutation(-(-length // page_size))
+    pages = 1 + document.random.permutation(ceil_div(length, page_size))
 
     def describe(spans: Spans, tokens: int) -> Batch:
         table = np.zeros((limits.max_batch_size, limits.pages_per_sequence), np.int32)
         for row, (_, stop) in zip(table, spans):
-            used = -(-stop // page_size)
+            used = ceil_div(stop, page_size)
             row[:used] = pages[:used]
         return Batch.of(spans, tokens, table, page_size, len(pages) + 1)
 
     whole = Batch(*map(document.given, describe([(0, length)], length)))
 
     def attend(layer: Attention, batch: Batch) -> Node:
-        layout = layout_of(layer)
-        cache = b.expand(b.scalar(nan, layout.dtype), (len(pages) + 1, page_size, *layout.row))
-        cache = b.like(cache, "write_cache", cache, k, v, *whole, layer=layer)
-        queries = b.take(q, 0, batch.positions)
-        shape = queries.resized(2, layer.value_size)
-        return b.like(queries, "paged_attention", cache, queries, *batch, *sinks, shape=shape, layer=layer)
+        """Fills a cache with the whole document, and reads it for the tokens of `batch`."""
+        (spec,) = state_of(layer).arrays
+        empty = b.expand(b.scalar(nan, spec.dtype), (len(pages) + 1, page_size, *spec.shape))
+        _, cache = _mix(replace(layer, reads=False), (q, k, v, *sinks), (empty,), whole)
+        result, _ = _mix(replace(layer, writes=False), (b.take(q, 0, batch.positions), k, v, *sinks), cache, batch)
+        return result
 
     reference = attend(replace(layer, tuned=False), whole)
     expected = b.placeholder("expected", reference.shape, reference.dtype)
@@ -103,13 +114,18 @@ def _attention(layer: Attention, sizes: list[int], limits: Limits, layout_of: La
         sequences = min(tokens, limits.max_batch_size)
         shapes = Batch.shapes(tokens, sequences, limits.pages_per_sequence)
         batch = Batch(*(b.placeholder("", shape, torch.int32) for shape in shapes))
-        real = b.reshape(b.pointwise("lt", batch.pages, len(pages) + 1), (tokens, 1, 1))
+        is_real = b.reshape(real_tokens(batch), (tokens, 1, 1))
         wanted = b.take(expected, 0, batch.positions)
-        result = b.where(real, attend(layer, batch), wanted, layer.dtype)  # padding may come out as anything
+        result = b.where(is_real, attend(layer, batch), wanted, layer.dtype)  # padding may come out as anything
         steps = [describe(spans, tokens) for spans in _awkward_steps(tokens, sequences, length, document.random)]
         return Trial(_error(result, wanted, expected), [dict(zip(batch, map(torch.from_numpy, x))) for x in steps])
 
-    return Comparison(document.values, closed(reference), expected, [trial(tokens) for tokens in sizes])
+    trials = [trial(tokens) for tokens in _step_sizes(limits)]
+    return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
+
+
+def _mix(layer: Attention, inputs: tuple[Node, ...], cache: Arrays, batch: Batch) -> tuple[Node, Arrays]:
+    return b.mix_with_state(layer, inputs, inputs[0].type.resized(2, layer.value_size), cache, batch)
 
 
 def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.Generator) -> list[Spans]:
@@ -125,8 +141,10 @@ def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.G
     return steps
 
 
-def _experts(layer: GroupedProduct, sizes: list[int]) -> Comparison:
-    document, length = _Document(), max(sizes)
+@comparison.register
+def _experts(layer: GroupedProduct, limits: Limits, state_of: StateOf) -> Comparison:
+    document = _Document()
+    length = limits.token_buckets[-1]
     routes = (length, layer.experts_per_token)
     x = document.normal((*routes, layer.inputs), layer.dtype)
     weight_deviation = layer.inputs**-0.5 if layer.weight_dtype.is_floating_point else 20.0
@@ -137,12 +155,15 @@ def _experts(layer: GroupedProduct, sizes: list[int]) -> Comparison:
     ids = document.given(document.random.choice(layer.experts + 1, routes, p=[*(0.9 * popularity), 0.1]))
 
     def multiply(tuned: bool, pick: Callable[[Node], Node]) -> Node:
-        own_ids, settings = pick(ids), {"experts": layer.experts}
-        count = prod(own_ids.shape)
-        rows = Node("dispatch", (pick(x), own_ids), (count, layer.inputs), layer.dtype, None, settings)
-        shape, dtype = (count, layer.outputs), layer.result_dtype
-        rows = Node("grouped_linear", (rows, weight, own_ids), shape, dtype, None, {"tuned": tuned})
-        return Node("combine", (rows, pick(gates), own_ids), (own_ids.shape[0], layer.outputs), dtype, None, settings)
+        """Computes the layer for the tokens that `pick` takes from each of the document's arrays."""
+        settings = Experts(layer.experts, layer.outputs, tuned=tuned)
+        own_ids = pick(ids)
+        tokens = own_ids.shape[0]
+        rows_type = TensorType((tokens * layer.experts_per_token, layer.inputs), layer.dtype)
+        rows = Node(Op.DISPATCH, (pick(x), own_ids), rows_type, settings)
+        products_type = rows_type.resized(1, layer.outputs).to(layer.result_dtype)
+        products = Node(Op.GROUPED_LINEAR, (rows, weight, own_ids), products_type, settings)
+        return Node(Op.COMBINE, (products, pick(gates), own_ids), products_type.resized(0, tokens), settings)
 
     reference = multiply(False, lambda node: node)
     expected = b.placeholder("expected", reference.shape, reference.dtype)
@@ -153,14 +174,15 @@ def _experts(layer: GroupedProduct, sizes: list[int]) -> Comparison:
         steps = [{chosen: torch.from_numpy(document.random.integers(length, size=tokens)).int()} for _ in range(3)]
         return Trial(_error(result, b.take(expected, 0, chosen), expected), steps)
 
-    return Comparison(document.values, closed(reference), expected, [trial(tokens) for tokens in sizes])
+    trials = [trial(tokens) for tokens in _step_sizes(limits)]
+    return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
 
 
 def _error(result: Node, wanted: Node, expected: Node) -> Graph:
     def largest(x: Node) -> Node:
-        sizes = b.pointwise("abs", b.reshape(x, (prod(x.shape),)), dtype=torch.float32)
-        finite = b.pointwise("lt", sizes, inf)  # a maximum may pass over NaN
-        return b.reduce("amax", b.where(finite, sizes, inf, torch.float32), 0)
+        sizes = b.pointwise(Op.ABS, b.reshape(x, (prod(x.shape),)), dtype=torch.float32)
+        finite = b.pointwise(Op.LT, sizes, inf)  # a maximum may pass over NaN
+        return b.reduce(Op.AMAX, b.where(finite, sizes, inf, torch.float32), 0)
 
-    difference = b.pointwise("sub", result, wanted, dtype=torch.float32)
-    return closed(b.pointwise("div", largest(difference), largest(expected)))
+    difference = b.pointwise(Op.SUB, result, wanted, dtype=torch.float32)
+    return closed(b.pointwise(Op.DIV, largest(difference), largest(expected)))

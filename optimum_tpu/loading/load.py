@@ -21,10 +21,10 @@ from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.graph.capture import skeleton
-from optimum_tpu.graph.ir import dtype_name
+from optimum_tpu.graph.tensors import dtype_name
 from optimum_tpu.loading import agreement
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
-from optimum_tpu.loading.placement import RandomMatrices, Read, place_parameters
+from optimum_tpu.loading.placement import RandomMatrices, Read, place_weights
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_hosts, open_runtime
@@ -78,7 +78,7 @@ class Loaded:
 
 
 def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
-    """Where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
+    """Finds where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
     repository = Repository.of(model_id, options)
     if repository.adapter_settings is None:
         return repository, None
@@ -124,7 +124,7 @@ def _with_pinned_code(repository: Repository, config: Any) -> Any:
 def checkpoint_skeleton(
     repository: Repository, adapter: lora.Adapter | None, config: Any, dtype: torch.dtype
 ) -> tuple[Any, dict[str, list[str]]]:
-    """The module, and the names of each of its parameters."""
+    """Returns the skeleton, and all the names of each of its weights."""
     with explained(repository.model_id, "architecture"):
         config = _with_pinned_code(repository, config)
         module = skeleton.from_config(config, dtype, repository.options.trust_remote_code)
@@ -135,7 +135,7 @@ def checkpoint_skeleton(
 
 
 def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
-    """`overrides` replace settings of the checkpoint's config."""
+    """Loads a checkpoint. `overrides` replace settings of its config."""
     source = Repository.of(model_id, options)
     repository, adapter = find_base(source, options)
     config = config or read_config(repository, **overrides)
@@ -175,13 +175,13 @@ def _names_to_untie(weights: Weights, options: LoadOptions) -> list[str]:
 
 
 def is_follower(options: LoadOptions) -> bool:
-    """A command asks this before it claims a port or a file, which are the first host's. It waits for all hosts."""
+    """Waits for all hosts, and tells whether this is not the first. Ports and files are the first host's to claim."""
     hosts = open_hosts(options.runtime)
     return hosts is not None and not hosts.leads
 
 
 def load_random(config: Any, options: LoadOptions) -> Loaded:
-    """The weights follow from PyTorch's random state, which on several hosts is the first one's."""
+    """Loads random weights. They follow from PyTorch's random state, which on several hosts is the first one's."""
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(config, options, runtime.platform)
     module = skeleton.from_config(config, dtype, options.trust_remote_code)
@@ -198,7 +198,9 @@ def load_random(config: Any, options: LoadOptions) -> Loaded:
 
 
 def load_module(source: Any, options: LoadOptions) -> Loaded:
-    source = source.get_base_model() if hasattr(source, "get_base_model") and _is_plain_lora(source) else source
+    """Loads a copy of a transformers module, or of the one inside a PEFT model."""
+    if hasattr(source, "get_base_model"):
+        source = _unwrapped(source)
     if not hasattr(source, "generation_config") or getattr(source, "is_quantized", False):
         raise UnsupportedError(f"{type(source).__name__} is not an unquantized causal language model of transformers")
     runtime = open_runtime(options.runtime, options.tensor_parallel)
@@ -209,14 +211,14 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     return _start(blueprint, config, source.generation_config, dtype, _reader(source))
 
 
-def _is_plain_lora(peft_model: Any) -> bool:
-    """Other kinds of PEFT model add tokens in the wrapper, which would be lost with it."""
+def _unwrapped(peft_model: Any) -> Any:
+    """Returns the adapted module, and refuses the kinds of PEFT model whose wrapper adds tokens."""
     settings = peft_model.active_peft_config
     if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
         raise UnsupportedError(
             f"a PEFT model of type {settings.peft_type.value} changes the prompt, which is not applied"
         )
-    return True
+    return peft_model.get_base_model()
 
 
 def _reader(module: Any) -> Read:
@@ -238,18 +240,19 @@ def _start(
     read: Read,
     random: RandomMatrices | None = None,
 ) -> Loaded:
-    """On a follower this does not return: the program ends here, when the first host's does."""
+    """Places the weights and makes the engine. On a follower the program ends here, when the first host's does."""
     hosts = open_hosts(blueprint.options.runtime)
     blueprint = blueprint.with_checked_kernels(hosts)  # while the devices' memory is still free
-    runtime, stages = blueprint.runtime, blueprint.stages
+    runtime = blueprint.runtime
+    stages = blueprint.stages
     if hosts and not random:
         agreement.compare_weights(blueprint, read, hosts)
-    parameters = place_parameters(blueprint.parts.parameters | stages.constants, runtime, read, random)
-    programs = Programs(runtime, stages, parameters)
+    weights = place_weights(blueprint.parts.weights | stages.constants, runtime, read, random)
+    programs = Programs(runtime, stages, weights)
     if hosts:
         hosts.gather("loaded")
         if not hosts.leads:
-            del parameters  # or closing the model would not free them
+            del weights  # or closing the model would not free them
             follow(programs, hosts)
-        programs = LeadingPrograms(runtime, stages, parameters, hosts)
+        programs = LeadingPrograms(runtime, stages, weights, hosts)
     return Loaded(Engine(DeviceExecutor(programs)), blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype)

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from optimum_tpu.engine.limits import Limits
+from optimum_tpu.arithmetic import ceil_div, next_power_of_two, round_down
+from optimum_tpu.engine.limits import SLOTS_PER_SEQUENCE, Limits
 from optimum_tpu.errors import DeviceError, InvalidInputError
-from optimum_tpu.graph import state
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.passes import state
 from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.graph.state import AllTokens, PerSequence
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.protocol import Runtime
 
@@ -26,6 +29,7 @@ _DEFAULTS = {
     "tpu": _Defaults(16, 2048, 256, 128),
 }
 _LARGEST_PAGE = 256
+_MOST_PAGES = 512  # for one sequence, before pages are made larger
 _TABLE_ENTRIES = 2**17  # the TPU kernel keeps the page table in scalar memory
 _SLACK = 0.04  # of the memory, for compiled code and fragmentation
 _TOKENS_PER_SEQUENCE = 128  # a batch so large that its sequences would get less of the cache only preempts itself
@@ -37,13 +41,14 @@ class Memory:
 
     free: int
     weights: int
-    workspace: int  # a step's temporaries and the sampler's state
+    workspace: int  # a step's temporaries, the sampler's history, and the states that are kept for each sequence
     per_token: int
+    per_sequence: int = 0  # one such state
 
     @property
     def cache_tokens(self) -> int:
-        """The most that fit."""
-        return max(0, self.free - self.weights - self.workspace) // self.per_token
+        """The most tokens that the rest of the memory can cache."""
+        return max(0, self.free - self.weights - self.workspace) // max(1, self.per_token)
 
 
 def gibibytes(size: float) -> str:
@@ -51,21 +56,59 @@ def gibibytes(size: float) -> str:
 
 
 def measure(parts: Parts, runtime: Runtime, options: LoadOptions) -> Memory:
-    defaults, free = _DEFAULTS[runtime.platform], runtime.free_bytes()
-    widest = max(node.nbytes() for node in parts.layers.body if node.token_dim is not None and node.op != "expand")
-    layers = 4 * widest * (options.max_step_tokens or defaults.max_step_tokens)
-    # Two rows of state for each sequence, and four of scores, in float32.
-    sampler = 6 * 4 * parts.head.outputs[0].shape[1] * (options.max_batch_size or defaults.max_batch_size)
-    workspace = layers + sampler + int(free * _SLACK)
-    return Memory(free, parts.weight_bytes, workspace, state.token_bytes(parts.layers, runtime.layout))
+    defaults = _DEFAULTS[runtime.platform]
+    step_tokens = options.max_step_tokens or defaults.max_step_tokens
+    batch_size = options.max_batch_size or defaults.max_batch_size
+    free = runtime.free_bytes()
+    states = state.find_states(parts.layers, runtime.state)
+    per_sequence = state.entry_bytes(states, PerSequence())
+
+    activations = (node for node in parts.layers.body if node.token_dim is not None and node.op is not Op.EXPAND)
+    layers = 4 * max(node.nbytes for node in activations) * step_tokens
+    sampler = 6 * 4 * parts.vocab_width * batch_size  # two rows of history and four of scores, of 4 bytes a token
+    slots = per_sequence * (SLOTS_PER_SEQUENCE * batch_size + 1)
+    return Memory(
+        free=free,
+        weights=parts.weight_bytes,
+        workspace=layers + sampler + slots + int(free * _SLACK),
+        per_token=state.entry_bytes(states, AllTokens()),
+        per_sequence=per_sequence,
+    )
 
 
 def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> Limits:
-    """`context` is the longest sequence that the model allows."""
-    defaults, fitting = _DEFAULTS[runtime.platform], memory.cache_tokens
-    needed = max(options.cache_tokens or 0, options.max_total_tokens or 0) or min(context, _LARGEST_PAGE)
+    """Returns the limits for a model whose longest sequence is `context`, or raises if it does not fit."""
+    defaults = _DEFAULTS[runtime.platform]
+    cache_tokens = _choose_cache_tokens(memory, runtime, options, context)
+    longest = options.max_total_tokens or min(context, cache_tokens)
+    page_size = defaults.page_size
+    while page_size < _LARGEST_PAGE and longest > page_size * _MOST_PAGES:
+        page_size *= 2
+    pages_per_sequence = ceil_div(longest, page_size)
+    batch_size = _choose_batch_size(cache_tokens, pages_per_sequence, runtime, options)
+    pages = max(cache_tokens // page_size, pages_per_sequence)
+    if not options.cache_tokens:
+        pages = min(pages, max(batch_size, defaults.max_batch_size) * pages_per_sequence)
+    step_tokens = options.max_step_tokens or min(max(defaults.max_step_tokens, batch_size), pages * page_size)
+    return Limits(
+        vocab_size=parts.vocab_size,
+        max_total_tokens=longest,
+        max_batch_size=min(batch_size, step_tokens),
+        max_step_tokens=step_tokens,
+        page_size=page_size,
+        pages=pages,
+        devices=runtime.devices,
+        min_step_tokens=defaults.min_step_tokens,
+        search_bits=defaults.search_bits,
+        has_sequence_state=memory.per_sequence > 0,
+    )
+
+
+def _choose_cache_tokens(memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> int:
     if options.cache_tokens and options.cache_tokens < (options.max_total_tokens or 0):
         raise InvalidInputError("cache_tokens must be at least max_total_tokens, or the longest sequence cannot run")
+    needed = options.cache_tokens or options.max_total_tokens or min(context, _LARGEST_PAGE)
+    fitting = memory.cache_tokens
     if fitting < needed:
         raise DeviceError(
             f"the model does not fit: each of {runtime.devices} {runtime.device_kind} devices has "
@@ -73,30 +116,17 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
             f"{gibibytes(memory.workspace)} to work in and {gibibytes(needed * memory.per_token)} to cache {needed} "
             'tokens. Use more devices, quantize="int8" or smaller limits, or close another model'
         )
-    # Rounded down, so that a few bytes more or less free do not change the shapes and miss the compile cache.
-    fitting -= fitting % (1 << max(0, fitting.bit_length() - 6))
-    cache = options.cache_tokens or max(needed, min(fitting, defaults.cache_tokens or fitting))
-    longest = options.max_total_tokens or min(context, cache)
-    page_size = defaults.page_size
-    while page_size < _LARGEST_PAGE and longest > page_size * 512:
-        page_size *= 2
-    pages_per_sequence = -(-longest // page_size)
-    most = _TABLE_ENTRIES // pages_per_sequence if runtime.platform == "tpu" else cache
-    if (options.max_batch_size or 0) > most and runtime.platform == "tpu":
+    if options.cache_tokens:
+        return options.cache_tokens
+    # Rounded down by up to 3%, or a few bytes more or less free would change the shapes and miss the compile cache.
+    fitting = round_down(fitting, max(1, next_power_of_two(fitting + 1) // 64))
+    return max(needed, min(fitting, _DEFAULTS[runtime.platform].cache_tokens or fitting))
+
+
+def _choose_batch_size(cache_tokens: int, pages_per_sequence: int, runtime: Runtime, options: LoadOptions) -> int:
+    most = _TABLE_ENTRIES // pages_per_sequence if runtime.platform == "tpu" else cache_tokens
+    if not options.max_batch_size:
+        return min(_DEFAULTS[runtime.platform].max_batch_size, most, max(8, cache_tokens // _TOKENS_PER_SEQUENCE))
+    if runtime.platform == "tpu" and options.max_batch_size > most:
         raise InvalidInputError(f"max_batch_size can be at most {most} on a TPU unless max_total_tokens is lower")
-    batch = options.max_batch_size or min(defaults.max_batch_size, most, max(8, cache // _TOKENS_PER_SEQUENCE))
-    pages = max(cache // page_size, pages_per_sequence)
-    if not options.cache_tokens:
-        pages = min(pages, max(batch, defaults.max_batch_size) * pages_per_sequence)
-    step = options.max_step_tokens or min(max(defaults.max_step_tokens, batch), pages * page_size)
-    return Limits(
-        vocab_size=parts.vocab_size,
-        max_total_tokens=longest,
-        max_batch_size=min(batch, step),
-        max_step_tokens=step,
-        page_size=page_size,
-        pages=pages,
-        devices=runtime.devices,
-        min_step_tokens=defaults.min_step_tokens,
-        search_bits=defaults.search_bits,
-    )
+    return options.max_batch_size

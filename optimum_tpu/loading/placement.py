@@ -1,4 +1,4 @@
-"""Puts the model's parameters on the devices, one after another, so that the host never holds more than a few."""
+"""Puts the model's weights on the devices, one after another, so that the host never holds more than a few."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -15,7 +15,8 @@ from optimum_tpu.executor import sampling
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.graph.interpreter import evaluate
-from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ir import Graph, Node, sources
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
 Read = Callable[[str], Tensor]
@@ -30,73 +31,87 @@ class RandomMatrices:
     programs: dict[tuple, Program] = field(default_factory=dict)
 
 
-def place_parameters(
-    parameters: Mapping[str, Node], runtime: Runtime, read: Read, random: RandomMatrices | None = None
+def place_weights(
+    weights: Mapping[str, Node], runtime: Runtime, read: Read, random: RandomMatrices | None = None
 ) -> dict[str, Array]:
     placed = {}
-    total, hidden = sum(node.nbytes() for node in parameters.values()), None if is_progress_bar_enabled() else True
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
-        for name, node in parameters.items():
-            if random and any(_is_matrix(x) for x in Graph((), (node,)).nodes):
+    total = sum(node.nbytes for node in weights.values())
+    disable = None if is_progress_bar_enabled() else True  # None shows it only on a terminal
+    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=disable) as bar:
+        for name, node in weights.items():
+            if random and any(map(_is_matrix, sources(node))):
                 placed[name] = _draw(node, runtime, read, random)
             else:
                 placed[name] = _compute(node, runtime, read)
-            bar.update(node.nbytes())
+            bar.update(node.nbytes)
     return placed
 
 
 def _is_matrix(node: Node) -> bool:
-    return node.op == "weight" and node.attrs.get("trained", False) and node.ndim >= 2
+    return node.op is Op.WEIGHT and node.settings.trained and node.ndim >= 2
 
 
-def _compute(parameter: Node, runtime: Runtime, read: Read) -> Array:
-    """What all devices need is computed once, on the host. Files are mapped, so only the parts in use are read."""
+def _compute(weight: Node, runtime: Runtime, read: Read) -> Array:
+    """Computes a weight on the host. What all devices need is computed once, and then each device's own part."""
 
     def value(device: int, node: Node, *inputs: Tensor) -> Tensor:
-        if node.op == "weight":
-            return read(node.attrs["name"]).to(node.dtype)
-        if node.op == "table":
-            return torch.from_numpy(node.attrs["table"].values[device])
-        if node.op == "take" and inputs[1].ndim == 1 and bool((inputs[1].diff() == 1).all()):
-            return inputs[0].narrow(node.attrs["dim"], int(inputs[1][0]), len(inputs[1]))
+        match node.op, inputs:
+            case Op.WEIGHT, ():
+                return read(node.name).to(node.dtype)
+            case Op.TABLE, ():
+                return torch.from_numpy(node.settings.values[device])
+            case Op.TAKE, (x, index) if index.ndim == 1 and bool((index.diff() == 1).all()):
+                return x.narrow(node.dim, int(index[0]), len(index))  # files are mapped, so only this part is read
         return evaluate(node, *inputs)
 
-    own = [node for node in Graph((), (parameter,)).nodes if node.per_device]
-    shared = tuple(dict.fromkeys(x for node in own for x in node.inputs if not x.per_device)) if own else (parameter,)
-    values, rest = Graph((), shared).run(partial(value, 0), ()), Graph(shared, (parameter,))
-    return runtime.place(parameter, lambda device: rest.run(partial(value, device), values)[0])
+    if own := [node for node in sources(weight) if node.per_device]:
+        shared = tuple(dict.fromkeys(x for node in own for x in node.inputs if not x.per_device))
+    else:
+        shared = (weight,)
+    shared_values = Graph((), shared).run(partial(value, 0), ())
+    rest = Graph(shared, (weight,))
+    return runtime.place(weight, lambda device: rest.run(partial(value, device), shared_values)[0])
 
 
-def _draw(parameter: Node, runtime: Runtime, read: Read, random: RandomMatrices) -> Array:
-    leaves = tuple(node for node in Graph((), (parameter,)).nodes if node.op in ("weight", "table"))
-    recipe = Graph(leaves, (parameter,))
-    number = {node: i for i, node in enumerate(recipe.nodes)}
-    structure = tuple(
-        (x.op, x.shape, x.dtype, x in leaves or (*map(number.get, x.inputs), *x.attrs.items())) for x in recipe.nodes
-    )
+def _draw(weight: Node, runtime: Runtime, read: Read, random: RandomMatrices) -> Array:
+    """Computes a weight on the devices, with noise in place of the checkpoint's matrices."""
+    leaves = tuple(node for node in sources(weight) if node.op in (Op.WEIGHT, Op.TABLE))
+    recipe = Graph(leaves, (weight,))
     inputs = [
         b.placeholder("seed", (1,), torch.int32) if _is_matrix(x) else b.placeholder("", x.shape, x.dtype, x.per_device)
         for x in leaves
     ]
-    if structure not in random.programs:  # layers of one kind share a program
-        drawn = (_noise(x, seed, random.deviation) if _is_matrix(x) else seed for x, seed in zip(leaves, inputs))
-        random.programs[structure] = runtime.compile(Graph(tuple(inputs), recipe.applied(*drawn)))
+    structure = _structure(recipe)
+    if structure not in random.programs:
+        values = (_noise(x, given, random.deviation) if _is_matrix(x) else given for x, given in zip(leaves, inputs))
+        random.programs[structure] = runtime.compile(Graph(tuple(inputs), recipe.applied(*values)))
 
     def argument(leaf: Node, blank: Node) -> Array:
         if not _is_matrix(leaf):
             return _compute(leaf, runtime, read)
-        seed = torch.tensor([zlib.crc32(leaf.attrs["name"].encode(), random.seed)]).int()
+        seed = torch.tensor([zlib.crc32(leaf.name.encode(), random.seed)]).int()
         return runtime.place(blank, lambda _: seed)  # after an `upload`, weights would fill the gaps kept for uploads
 
-    return random.programs[structure](*map(argument, leaves, inputs))[0]
+    (array,) = random.programs[structure](*map(argument, leaves, inputs))
+    return array
+
+
+def _structure(recipe: Graph) -> tuple:
+    """Describes a recipe without the names and values of its leaves, so that layers of one kind share a program."""
+    number = {node: i for i, node in enumerate(recipe.nodes)}
+    leaves = [(x.op, x.type) for x in recipe.inputs]
+    body = [(x.op, x.type, x.settings, *map(number.get, x.inputs)) for x in recipe.body]
+    return (*leaves, *body)
 
 
 def _noise(matrix: Node, seed: Node, deviation: float) -> Node:
-    """Uniform, which is cheaper than normal and serves as well."""
+    """Returns uniform noise in the matrix's shape, which is cheaper than normal noise and serves as well."""
 
     def draw(seed: Tensor) -> Tensor:
-        rows, columns = (torch.arange(n, dtype=torch.int32) for n in (prod(matrix.shape[:-1]), matrix.shape[-1]))
+        rows = torch.arange(prod(matrix.shape[:-1]), dtype=torch.int32)
+        columns = torch.arange(matrix.shape[-1], dtype=torch.int32)
         bits = sampling.hash32(sampling.hash32(rows ^ seed)[:, None] + sampling.hash32(columns + seed))
         return ((sampling.uniform(bits) - 0.5) * (deviation * 12**0.5)).to(matrix.dtype).view(matrix.shape)
 
-    return trace(draw, [seed]).outputs[0]
+    (noise,) = trace(draw, [seed]).outputs
+    return noise

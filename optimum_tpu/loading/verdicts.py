@@ -25,7 +25,7 @@ class Verdict:
 
 
 def kept(key: str) -> Verdict | None:
-    """`key` holds all that the verdict depends on, apart from this package and the compilers' versions."""
+    """Returns a kept verdict. `key` holds all that it depends on, but for this package and the compilers' versions."""
     path = _path(key)
     return _read(path) if path else None
 

@@ -3,10 +3,10 @@
 import os
 import re
 import sys
-from functools import cache
 from importlib import metadata
 
 from optimum_tpu.errors import DeviceError, UnsupportedError
+from optimum_tpu.forks import refuse_a_fork
 from optimum_tpu.runtimes import hardware
 from optimum_tpu.runtimes.hosts import Hosts, Seat
 from optimum_tpu.runtimes.protocol import Runtime
@@ -33,7 +33,7 @@ def open_runtime(name: str | None, devices: int | None) -> Runtime:
 
 
 def open_hosts(name: str | None) -> Hosts | None:
-    """Waits for the other hosts of the slice. None if there is only this one."""
+    """Waits for the other hosts of the slice. Returns None if there is only this one."""
     if (name or default_runtime()) == "torch_xla":
         if Seat.from_environment():
             raise UnsupportedError('the torch_xla runtime does not run on several hosts: use runtime="jax"')
@@ -44,33 +44,21 @@ def open_hosts(name: str | None) -> Hosts | None:
     return join_hosts()
 
 
-def refuse_a_fork() -> None:
-    """A forked child inherits the open devices without the threads that drive them, and would wait for ever."""
-    if _first_caller() != os.getpid():
-        raise DeviceError(
-            "this process was forked from one that had opened the devices, so it cannot use them: start it with "
-            '`multiprocessing.get_context("spawn")` and load the model there, or use threads, which share one model'
-        )
-
-
-@cache
-def _first_caller() -> int:
-    return os.getpid()
-
-
 def default_runtime() -> str:
-    """JAX, unless torch_xla holds the chips, or is installed with its own JAX, which is too old to be a runtime."""
+    """Chooses JAX, unless torch_xla holds the chips or is installed with its own JAX, which is too old."""
     return "torch_xla" if _torch_xla_holds_the_chips() or not _torch_xla_problem() else "jax"
 
 
 def _torch_xla_holds_the_chips() -> bool:
-    """Importing torch_xla, as transformers may, sets PJRT_DEVICE but opens nothing."""
-    module = sys.modules.get("torch_xla")
+    module = sys.modules.get("torch_xla")  # importing it, as transformers may, sets PJRT_DEVICE but opens nothing
     return bool(module and os.environ.get("PJRT_DEVICE") == "TPU" and module._XLAC._xla_runtime_is_initialized())
 
 
 def _torch_xla_problem() -> str | None:
-    """The runtime calls private functions of torch_xla, whose XLA must also read what this JAX writes."""
+    """Says why the installed versions will not do, if they will not.
+
+    The runtime calls private functions of torch_xla, whose XLA must also read what this JAX writes.
+    """
     for package, needed in _TORCH_XLA_NEEDS.items():
         try:
             found = metadata.version(package)

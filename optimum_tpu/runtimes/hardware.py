@@ -12,17 +12,18 @@ _TPU_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
 
 
 def tpu_chips() -> int:
-    """On this host's PCI bus."""
+    """Counts the TPU chips on this host's PCI bus."""
     chips = 0
     for device in _PCI_DEVICES.glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            chips += vendor == _GOOGLE and kind in _TPU_DEVICE_IDS
+            if vendor == _GOOGLE and kind in _TPU_DEVICE_IDS:
+                chips += 1
     return chips
 
 
 def tpu_holders() -> list[int]:
-    """The other processes, among those that this user may inspect, that have a TPU's device file open."""
+    """Lists the other processes, among those that this user may inspect, that have a TPU's device file open."""
     holders = set()
     for process in _PROCESSES.glob("[0-9]*"):
         with suppress(OSError):  # it has ended, or is another user's
@@ -32,7 +33,7 @@ def tpu_holders() -> list[int]:
 
 
 def prepare_libtpu() -> None:
-    """Without a TPU, libtpu would spend minutes looking for Google Cloud's metadata server."""
+    """Keeps libtpu, on a machine with no TPU, from looking for Google Cloud's metadata server for minutes."""
     if not tpu_chips():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_LOG_DIR", "disabled")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,11 @@ from optimum_tpu.errors import DeviceError, InvalidInputError
 VARIABLES = ("OPTIMUM_TPU_COORDINATOR", "OPTIMUM_TPU_HOSTS", "OPTIMUM_TPU_HOST")
 GRACE_SECONDS = 10  # for requests to be failed in order, once a host is lost
 logger = logging.getLogger(__name__)
-Message = tuple[Any, dict[str, np.ndarray]]
+
+
+class Message(NamedTuple):
+    content: Any  # of JSON's types
+    arrays: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,10 @@ class Seat:
 
     @classmethod
     def from_environment(cls) -> "Seat | None":
-        coordinator, count, index = values = [os.environ.get(name, "") for name in VARIABLES]
+        values = [os.environ.get(name, "") for name in VARIABLES]
         if not any(values):
             return None
+        coordinator, count, index = values
         host, _, port = coordinator.rpartition(":")
         if not (host and all(x.isdecimal() for x in (port, count, index)) and 0 < int(port) < 2**16):
             given = ", ".join(f"{name}={value!r}" for name, value in zip(VARIABLES, values))
@@ -58,17 +63,21 @@ class Hosts:
     """The first host is connected to each follower, and a follower to the first alone. Messages keep their order."""
 
     def __init__(self, seat: Seat, peers: Mapping[int, socket.socket]) -> None:
-        self.seat, self.leads = seat, seat.index == 0
-        self.has_model = self._left = False
+        self.seat = seat
+        self.leads = seat.index == 0
+        self.has_model = False
+        self._left = False
         self._sockets = list(peers.values())
         self._failure: DeviceError | None = None
-        self._sending, self._failing = threading.Lock(), threading.Lock()
+        self._sending = threading.Lock()
+        self._failing = threading.Lock()
         self._connections: list[Connection] = []
         self._inboxes: list[SimpleQueue[Message | BaseException]] = [SimpleQueue() for _ in peers]
         for (index, peer), inbox in zip(sorted(peers.items()), self._inboxes):
             peer.settimeout(None)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._connections.append(connection := Connection(os.dup(peer.fileno())))
+            connection = Connection(os.dup(peer.fileno()))
+            self._connections.append(connection)
             arguments = (index, connection, inbox)
             threading.Thread(target=self._listen, args=arguments, name="optimum-tpu hosts", daemon=True).start()
 
@@ -87,11 +96,12 @@ class Hosts:
         return messages
 
     def gather(self, value: Any) -> list[Any]:
-        """Every host calls this, and gets the values of all, in the hosts' order."""
+        """Returns the values of all hosts, in their order. Every host must call it."""
         if not self.leads:
             self.send(value)
-            return self.receive()[0][0]
-        values = [value, *(content for content, _ in self.receive())]
+            (reply,) = self.receive()
+            return reply.content
+        values = [value, *(message.content for message in self.receive())]
         self.send(values)
         return values
 
@@ -116,7 +126,7 @@ class Hosts:
         return error
 
     def leave(self) -> None:
-        """Runs at exit. An empty message says that the process ends of its own accord."""
+        """Tells the peers at exit, with an empty message, that the process ends of its own accord."""
         if hasattr(sys, "last_value"):
             self.fail("the program raised an exception")
         self._left = True
@@ -137,7 +147,7 @@ class Hosts:
                     name: np.frombuffer(connection.recv_bytes(), dtype).reshape(shape)
                     for name, (dtype, shape) in shapes.items()
                 }
-                inbox.put((content, arrays))
+                inbox.put(Message(content, arrays))
         except (EOFError, OSError, ValueError):
             self.fail(f"host {index} was lost")
         else:

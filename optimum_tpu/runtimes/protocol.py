@@ -1,28 +1,22 @@
-"""What the engine asks of an XLA front end.
+"""What the executor asks of an XLA front end.
 
 Every device runs the same graph on its own arrays. An array is either the same on all devices, or, where its node is
 `per_device`, their arrays joined along the first dimension.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import KernelLayer
-from optimum_tpu.graph.state import Attention, Layout
+from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.state import StateSpec
+from optimum_tpu.kernels.protocol import Platform
 
 Array = Any  # on the devices; it is freed with its last reference
-Platform = Literal["cpu", "gpu", "tpu"]
-
-
-class Target(NamedTuple):
-    """What a program is built for."""
-
-    platform: Platform
-    device_kind: str
 
 
 class Program(Protocol):
@@ -44,12 +38,13 @@ class Runtime(Protocol):
     def device_kind(self) -> str: ...
 
     def free_bytes(self) -> int:
-        """On the fullest device."""
+        """Returns the free memory of the fullest device."""
 
-    def path(self, layer: KernelLayer) -> str:
+    def kernel_name(self, layer: KernelLayer) -> str:
         """Names what computes the layer: a tuned kernel, or `PORTABLE`."""
 
-    def layout(self, layer: Attention) -> Layout: ...
+    def state(self, layer: MixingLayer) -> StateSpec:
+        """Says what that kernel keeps for the layer."""
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Array:
         """Copies `value(device)` to each device of this host. Unless the node is `per_device`, they are all equal."""
@@ -58,7 +53,7 @@ class Runtime(Protocol):
         """Starts to copy a small array, which every host has whole, and does not wait. It must not be changed after."""
 
     def compile(self, graph: Graph, autotune: bool = True) -> Program:
-        """The graph has no open token dimension. Several threads may call this at once.
+        """Compiles a graph that has no open token dimension. Several threads may call this at once.
 
         `autotune` lets the compiler time variants of its code, which takes seconds and pays only over many runs.
         """

@@ -15,9 +15,9 @@ from packaging.requirements import Requirement
 
 from optimum_tpu import __version__, disk_cache
 from optimum_tpu.errors import OptimumTPUError
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.loading import verdicts
 from optimum_tpu.runtimes import default_runtime, hardware, open_hosts, open_runtime
-from optimum_tpu.runtimes.protocol import Target
 
 _PACKAGES = ("torch", "transformers", "jax", "jaxlib", "libtpu", "torch-xla")
 

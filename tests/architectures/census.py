@@ -14,8 +14,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_tpu import AutoModelForCausalLM, UnsupportedError
-from optimum_tpu.graph.state import Attention
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.protocol import Target
 from tests.models import logit_error, reference
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def examine(model_type, devices=1, **overrides):
         return Outcome("refused", str(error).rpartition("correctly: ")[2])
     if not (error := logit_error(model, module, LENGTHS)) < TOLERANCE:
         return Outcome("wrong", f"{error:.1e}")
-    layers = [Attention.of(node) for node in model._loaded.blueprint.parts.layers.body if node.op == "attention"]
+    layers = [node.settings for node in model._loaded.blueprint.parts.layers.find(Op.MIX)]
     return Outcome("verified", tpu_path(model_type, layers))
 
 
@@ -57,7 +58,7 @@ def tpu_path(model_type, layers):
 
     def paths(kv_heads):
         sized = (replace(layer, key_size=size, kv_heads=kv_heads, dtype=torch.bfloat16) for layer in layers)
-        return " and ".join(sorted({dispatch.layout(layer, "tpu").path for layer in sized}))
+        return " and ".join(sorted({dispatch.kernel_name(layer, Target("tpu", "TPU v5 lite")) for layer in sized}))
 
     return paths(2) if paths(1) == paths(2) else f"{paths(1)} if each chip has one key-value head, else {paths(2)}"
 
@@ -103,9 +104,9 @@ def write_page():
         )
 
     def reason(text):
-        """Without the small model's layer names, so that types with one cause share a row."""
-        text = re.sub(r" near \S+| \(\w+Error.*| \(Guard.*", "", text)
-        return re.sub(r"the (convolution) \S+|the (linear attention) of layer \d+", r"a \1\2 layer", text)
+        """Without the detail in parentheses, so that types with one cause share a row."""
+        text = text.partition(" (")[0]
+        return text[0].upper() + text[1:]
 
     tables = [
         table("verified", "Attention on a TPU"),

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.tools.bench.shapes import shape_config
 from tests.models import REAL_MODELS, logit_error, padded, prompts, reference, small_config
@@ -42,7 +43,7 @@ def test_a_tied_embedding_and_experts_padded_as_for_a_tpu_give_the_same_logits(a
     module = reference("mixtral", layers=1, hidden_size=160, tie_word_embeddings=True)
     model = accelerate(module, **ONE_BUCKET)
     assert logit_error(model, module, LENGTHS) < 1e-5
-    assert [x.shape for x in model._loaded.blueprint.parts.parameters.values() if x.shape[0] == 224] == [(224, 256)]
+    assert [x.shape for x in model._loaded.blueprint.parts.weights.values() if x.shape[0] == 224] == [(224, 256)]
 
 
 def rounded(module):
@@ -59,14 +60,14 @@ def test_int8_equals_transformers_on_rounded_weights_experts_included(accelerate
     module = reference("mixtral", layers=1)
     model = accelerate(module, tensor_parallel=devices, quantize="int8", **ONE_BUCKET)
     assert logit_error(model, rounded(module), LENGTHS) < 1e-5
-    experts = [node.inputs[1] for node in model._loaded.blueprint.parts.layers.body if node.op == "grouped_linear"]
-    assert [(node.op, node.dtype) for node in experts] == [("input", torch.int8)] * 2
+    experts = [node.input("weight") for node in model._loaded.blueprint.parts.layers.find(Op.GROUPED_LINEAR)]
+    assert [(node.op, node.dtype) for node in experts] == [(Op.INPUT, torch.int8)] * 2
 
 
 def products(config):
     """The shape and type of each dense matrix of the layers, under int8."""
     layers = blueprint_for(config, "v5e-1", quantize="int8").parts.layers
-    return [(node.inputs[1].shape, node.inputs[1].dtype) for node in layers.body if node.op == "linear"]
+    return [(node.input("weight").shape, node.input("weight").dtype) for node in layers.find(Op.LINEAR)]
 
 
 def test_int8_rounds_and_fuses_keys_and_values_however_narrow():

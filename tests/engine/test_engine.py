@@ -15,8 +15,8 @@ from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
-from optimum_tpu.kernels import dispatch
-from optimum_tpu.kernels.attention import writes as cache
+from optimum_tpu.kernels.attention import writes
+from optimum_tpu.kernels.attention.mixer import PagedAttention
 from optimum_tpu.loading import memory
 from tests.engine.running import engine_of, solo_tokens, tokens_of, updates_of
 from tests.models import padded, prompts, reference
@@ -61,11 +61,11 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
     """The second prompt starts on the cache's last page, which is where XLA would clamp a stray write to."""
     traced = []
 
-    def by_page(platform, layer, pages, k, v, batch):
+    def by_page(mixer, layer, pages, k, v, batch):
         traced.append(len(k))
-        return cache.write_by_page(pages, dispatch.path_of(layer, platform).rows(k, v, layer), batch)
+        return writes.write_by_page(pages, mixer.path.rows(k, v, layer), batch)
 
-    monkeypatch.setattr(dispatch, "write_cache", by_page)
+    monkeypatch.setattr(PagedAttention, "write", by_page)
     limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}
     model, rows = accelerate(llama, **limits), prompts(90, 85, 3, 41, 1, 18, 33)
     traced.clear()  # on an accelerator, the check at load has written too
@@ -90,10 +90,8 @@ def test_nan_in_free_pages_and_padding_rows_reaches_no_live_row(accelerate, llam
     programs = engine_of(model).executor.programs
     tokens_of(model, [Request([7], 1)])
     caches = programs.stages.build("layers", 1).graph.donated
-    filled = programs.runtime.compile(
-        Graph((), tuple(b.like(x, "full", value=torch.nan, per_device=True) for x in caches))
-    )
-    programs.arrays.update(zip((x.attrs["name"] for x in caches), filled()))
+    filled = programs.runtime.compile(Graph((), tuple(b.full(x.type, torch.nan, per_device=True) for x in caches)))
+    programs.arrays.update(zip((x.name for x in caches), filled()))
     expected = [greedy_reference(llama, row, 6) for row in rows]
     assert not any(0 in tokens for tokens in expected)
     assert tokens_of(model, [Request(row, 6) for row in rows]) == expected
@@ -128,7 +126,7 @@ def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate, ro
 def test_steps_upload_only_what_has_changed(model, monkeypatch):
     runtime, names = engine_of(model).executor.programs.runtime, []
     upload = runtime.upload
-    monkeypatch.setattr(runtime, "upload", lambda node, x: names.append(node.attrs["name"]) or upload(node, x))
+    monkeypatch.setattr(runtime, "upload", lambda node, x: names.append(node.name) or upload(node, x))
     tokens_of(model, [Request([5, 6, 7], 12, Sampling(top_p=0.9, **PENALISED))])
     assert {name for name in names if names.count(name) > 2} == {"batch", "keys", "newest"}
 

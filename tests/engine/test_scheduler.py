@@ -1,18 +1,25 @@
-"""The real scheduler, packing and step loop, over a toy device whose next token hashes all that a sequence cached."""
+"""The real scheduler, packing and step loop, over a toy device whose next token hashes all that a sequence cached.
 
+Where the limits ask for it, the device also keeps each sequence's tokens in a slot, and demands that both agree.
+"""
+
+import subprocess
+import sys
 import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.executor.executor import DeviceExecutor
-from optimum_tpu.executor.stages import unpack
+from optimum_tpu.executor.packing import unpack
 
 VOCABULARY, EOS = 7, 6
 
@@ -32,15 +39,27 @@ class ToyPrograms:
         )
         self.compile = self.drop_state = self.close = lambda *_: None
         self.cache = np.full((limits.pages, limits.page_size), -1)
+        self.slots = [None] * limits.state_slots + [[]]
+
+    def layers(self, tokens, step):
+        real = range(step.starts[-1])
+        ids = [self.arrays["tokens"][tokens.pending_rows[i]] if tokens.is_pending[i] else tokens.ids[i] for i in real]
+        for i in real:
+            self.cache[step.pages[i], step.positions[i] % self.limits.page_size] = ids[i]
+        self.hidden = [self.cache[step.table[step.owners[i]]].ravel()[: step.positions[i] + 1] for i in real]
+        if self.limits.has_sequence_state:
+            count = step.count[0]
+            assert all(slot >= len(self.slots) for slot in step.write_slots[count:])
+            for i in range(count):  # one after another, as a kernel may that writes in place
+                assert step.write_slots[i] < self.limits.state_slots
+                assert step.write_slots[i] not in np.delete(step.read_slots[:count], i)
+                state = self.slots[step.read_slots[i]] + ids[step.starts[i] : step.starts[i + 1]]
+                assert state == self.hidden[step.starts[i + 1] - 1].tolist()
+                self.slots[step.write_slots[i]] = state
 
     def run(self, name, size=0, batch=None, rows=None):
         if name == "layers":
-            ids, step = unpack(batch, self.limits, size)
-            real = range(step.starts[-1])
-            for i in real:
-                token = ids[i] if ids[i] >= 0 else self.arrays["tokens"][~ids[i]]
-                self.cache[step.pages[i], step.positions[i] % self.limits.page_size] = token
-            self.hidden = [self.cache[step.table[step.owners[i]]].ravel()[: step.positions[i] + 1] for i in real]
+            self.layers(*unpack(batch, self.limits, size))
         elif name == "head":
             self.arrays["tokens"] = np.array([next_token(self.hidden[row]) for row in rows])
         elif name == "gather":
@@ -63,10 +82,15 @@ def arrivals(draw):
     return SimpleNamespace(request=request, step=draw(st.integers(0, 15)), cancel=draw(st.none() | st.integers(0, 8)))
 
 
+@pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 3), st.integers(4, 9))
-def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(jobs, page_size, spare, step_tokens):
-    limits = Limits(VOCABULARY, 20, 4, step_tokens, page_size, -(-20 // page_size) + spare)
+def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
+    with_slots, jobs, page_size, spare, step_tokens
+):
+    limits = Limits(
+        VOCABULARY, 20, 4, step_tokens, page_size, ceil_div(20, page_size) + spare, has_sequence_state=with_slots
+    )
     engine, clock, faults = Engine(DeviceExecutor(ToyPrograms(limits))), [0], []
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
 
@@ -74,13 +98,19 @@ def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(j
         job.updates, job.ended = [], threading.Event()
         job.handles = engine.submit([job.request], lambda x: (job.updates.append(x), x.finish and job.ended.set()))
 
+    def audit(pool, size, blocks):
+        held = Counter(blocks)
+        if [held[block] for block in range(size)] != pool.holders:
+            faults.append("holders")
+        if pool.free != size - len(held):
+            faults.append("free")
+
     def on_step(_):
         clock[0] += 1
-        held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-        if [held[page] for page in range(limits.pages)] != scheduler.pool.holders:
-            faults.append("holders")
-        if scheduler.pool.free != limits.pages - len(held):
-            faults.append("free")
+        pages, slots = scheduler.cache.pages, scheduler.cache.slots
+        audit(pages.pool, limits.pages, [page for sequence in scheduler.running for page in pages.tables[sequence]])
+        if with_slots:
+            audit(slots.pool, limits.state_slots, [slots.slots[sequence] for sequence in scheduler.running])
         while waiting and waiting[0].step <= clock[0]:
             submit(waiting.pop(0))
         for job in jobs:
@@ -95,6 +125,7 @@ def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(j
 
     assert not faults
     assert engine.stats().used_pages == 0
+    assert not with_slots or scheduler.cache.slots.pool.free == limits.state_slots
     for job in jobs:
         request, (*earlier, last) = job.request, job.updates
         assert job.ended.is_set() and not any(update.finish for update in earlier)
@@ -108,11 +139,18 @@ def test_no_page_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(j
             assert last.logits[:, 0].tolist() == [next_token(request.prompt[:end]) for end in ends]
 
 
-def test_a_decode_loop_that_asks_for_logits_runs_each_token_once():
-    engine, tokens, run = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 20, 4, 8, 4, 8)))), [1, 2, 3], []
+@pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
+def test_a_decode_loop_that_asks_for_logits_runs_each_token_once(with_slots):
+    limits = Limits(VOCABULARY, 20, 4, 8, 4, 8, has_sequence_state=with_slots)
+    engine, tokens, run = Engine(DeviceExecutor(ToyPrograms(limits))), [1, 2, 3], []
     engine.on_step = lambda report: run.append(report.tokens)
     for _ in range(10):
         (update,) = engine.stream([Request(tokens, 0, logits=1)])
         tokens = [*tokens, int(update.logits[0, 0])]
     engine.close()
     assert run == [3] + [1] * 9
+
+
+def test_the_engine_imports_neither_torch_nor_jax():
+    code = "import sys, optimum_tpu.engine.engine; sys.exit(bool({'torch', 'jax'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

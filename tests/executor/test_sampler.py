@@ -61,10 +61,10 @@ def test_a_seed_draws_the_same_alone_among_other_traffic_and_on_any_number_of_de
 
 
 def test_extreme_settings_share_a_batch(sampler):
-    settings = [{}, {"temperature": 1e-8}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 10**6}]
+    settings = [{}, {"temperature": 1e-8}, *({"temperature": 1.0, "top_k": k} for k in (0, 10**6, 10**400))]
     requests = [Request(PROMPT, 10, Sampling(seed=1, **x)) for x in settings]
-    greedy, cold, warm, wide = together = tokens_of(sampler, requests)
-    assert greedy == cold != warm == wide
+    greedy, cold, warm, wide, widest = together = tokens_of(sampler, requests)
+    assert greedy == cold != warm == wide == widest
     assert together == solo_tokens(sampler, requests)
 
 
@@ -131,7 +131,15 @@ def test_a_padding_id_is_never_drawn(sampler):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"temperature": -1}, {"top_k": 1.5}, {"top_p": float("nan")}, {"repetition_penalty": 0}]
+    "bad",
+    [
+        {"temperature": -1},
+        {"top_k": 1.5},
+        {"top_p": float("nan")},
+        {"repetition_penalty": 0},
+        {"logit_bias": {1: -(10**400)}},
+        {"logit_bias": {1.5: 1.0}},
+    ],
 )
 def test_a_bad_setting_is_refused_by_name(bad):
     with pytest.raises(InvalidInputError, match=next(iter(bad))):

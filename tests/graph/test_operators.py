@@ -8,8 +8,10 @@ from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.executor import sampling
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture.trace import trace
+from optimum_tpu.graph.check import checked
 from optimum_tpu.graph.interpreter import evaluate
-from optimum_tpu.graph.ir import COMPARISONS, POINTWISE, Graph, Node
+from optimum_tpu.graph.ir import Graph
+from optimum_tpu.graph.ops import COMPARISONS, POINTWISE
 from optimum_tpu.runtimes import open_runtime
 from tests.runtimes.running import computed
 
@@ -33,7 +35,9 @@ FUNCTIONS = {
         + call("log log1p sqrt rsqrt", x.abs())
     ),
     "binary": lambda x, n: [
-        *call("add sub mul div maximum minimum remainder " + " ".join(sorted(COMPARISONS)), x, x[:, :1]),
+        *call(
+            "add sub mul div maximum minimum remainder " + " ".join(sorted(op.value for op in COMPARISONS)), x, x[:, :1]
+        ),
         *(x.abs() ** x, x**2, x**3, 2.0**x, x.clamp(-0.5, 0.5), 1 - x, x * n),
     ],
     "integers": lambda x, n: [
@@ -74,7 +78,7 @@ FUNCTIONS = {
         x.view(-1, 2, 4) @ x.view(-1, 4, 2),
     ],
 }
-INPUTS = [Node("input", (), (1, 8), dtype, 0, {"name": "x"}) for dtype in (torch.float32, torch.int32)]
+INPUTS = [b.placeholder("x", (1, 8), dtype, token_dim=0) for dtype in (torch.float32, torch.int32)]
 
 
 def traced(function):
@@ -85,7 +89,7 @@ def traced(function):
 def test_operators_equal_pytorch(runtime, name, rounding):
     generator, opened = torch.Generator().manual_seed(0), open_runtime(runtime, 1)
     x, n = torch.randn(5, 8, generator=generator), torch.randint(-8, 8, (5, 8), generator=generator)
-    graph = traced(FUNCTIONS[name]).sized(5)
+    graph = checked(traced(FUNCTIONS[name]).sized(5), "tracing")
     compiled = list(map(torch.tensor, computed(opened, graph, x, n.int())))
     for results in (compiled, graph.run(evaluate, (x, n.int()))):
         for ours, theirs in zip(results, FUNCTIONS[name](x, n), strict=True):

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 
+from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.layers import GroupedProduct
-from optimum_tpu.graph.state import Attention, Batch
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.kernels import check, products
 from optimum_tpu.kernels.attention import tpu as tpu_attention
-from optimum_tpu.kernels.attention import writes as cache
+from optimum_tpu.kernels.attention import writes
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.kernels.tiles import tiles
-from optimum_tpu.runtimes.protocol import Target
 
 PLAIN = Attention(heads=4, kv_heads=2, key_size=64, value_size=64, dtype=torch.float32, scale=0.125)
 LAYERS = {
@@ -55,7 +56,7 @@ def test_paged_attention_equals_dense_attention(platform, name, spans, tokens, r
     assert error < (rounding if layer.dtype == torch.float32 else 3e-2)
 
 
-@pytest.mark.parametrize("write", [cache.write_by_token, cache.write_by_page])
+@pytest.mark.parametrize("write", [writes.write_by_token, writes.write_by_page])
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5), (128, 50)])
 def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequences):
     random, page_size = np.random.default_rng(0), 8

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from math import prod
 
+from optimum_tpu.graph.ops import Op
+
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*)$")
 _ARRAY = re.compile(r"\w+\[([\d,]*)\](\{[^}]*\})?")
 _MOVES = ("copy", "copy-done", "transpose", "convert", "all-gather", "all-gather-done")
@@ -44,11 +46,13 @@ class Compiled:
 
     def copies(self):
         """Instructions that only move a weight or a cache, other than prefetches into on-chip memory."""
-        stored = [x for x in self.graph.inputs if x.attrs["name"].startswith(("parameter", "cache")) and x.ndim > 1]
-        caches = {prod(x.shape) for x in stored if x.attrs["name"].startswith("cache")}
+        stored = [x for x in self.graph.inputs if x.name.startswith(("weight", "cache")) and x.ndim > 1]
+        assert any(x.name.startswith("weight") for x in stored)
+        caches = {prod(x.shape) for x in stored if x.name.startswith("cache")}
         large = {prod(x.shape) for x in stored if prod(x.shape) >= 2**18}
         shapes = {tuple(sorted(x.shape)) for x in stored}
-        activations = {tuple(sorted(n for n in x.shape if n > 1)) for x in self.graph.body if x.op != "write_cache"}
+        computed = (x for x in self.graph.body if not (x.op is Op.OUTPUT and x.settings.index > 0))  # but the caches
+        activations = {tuple(sorted(n for n in x.shape if n > 1)) for x in computed}
         found = []
         for name, result, kind, rest in self.instructions:
             if kind == "fusion":
@@ -63,5 +67,5 @@ class Compiled:
         return found
 
     def updates_caches_in_place(self):
-        caches = sum(x.nbytes() for x in self.graph.donated)
+        caches = sum(x.nbytes for x in self.graph.donated)
         return caches > 0 and self.program.memory_analysis().alias_size_in_bytes >= caches

@@ -15,7 +15,9 @@ from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, UnsupportedError
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.ir import Graph
+from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.settings import Weight
 from optimum_tpu.loading import load as loading
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
@@ -104,8 +106,8 @@ def test_narrow_weights_give_the_logits_that_jax_gives(accelerate, opened, monke
 
 def test_an_output_may_be_an_input_a_constant_or_another_output(opened):
     x = b.placeholder("x", (3,), torch.int32)
-    constant = b.like(x, "constant", values=(4, 5, 6))
-    total = b.pointwise("add", x, constant)
+    constant = b.indices((4, 5, 6))
+    total = b.pointwise(Op.ADD, x, constant)
     graph = Graph((b.placeholder("unused", (1,), torch.int32), x), (x, constant, total, total))
     results = computed(opened, graph, np.zeros(1, np.int32), np.array([1, 2, 3], np.int32))
     assert [result.tolist() for result in results] == [[1, 2, 3], [4, 5, 6], [5, 7, 9], [5, 7, 9]]
@@ -116,8 +118,8 @@ def test_the_operators_that_torch_xla_gets_wrong_equal_pytorchs(opened):
     n = torch.tensor([2**30 + 1, -(2**30) - 1, 7], dtype=torch.int32)
     floats, integers = b.placeholder("x", x.shape, x.dtype), b.placeholder("n", n.shape, n.dtype)
     outputs = (
-        *(b.reduce(op, floats, 1) for op in ("amax", "amin", "argmax")),
-        b.pointwise("floor_divide", integers, 3),
+        *(b.reduce(op, floats, 1) for op in (Op.AMAX, Op.AMIN, Op.ARGMAX)),
+        b.pointwise(Op.FLOOR_DIVIDE, integers, 3),
     )
     results = computed(opened, Graph((floats, integers), outputs), x, n)
     for result, expected in zip(results, (x.amax(1), x.amin(1), x.argmax(1), n // 3), strict=True):
@@ -128,8 +130,9 @@ def test_a_failed_trace_leaves_nothing_for_the_callers_sync(opened):
     import torch_xla
 
     x = b.placeholder("x", (3,), torch.float32)
-    with pytest.raises(NotImplementedError, match="unheard_of") as _kept:
-        opened.compile(Graph((x,), (b.like(x, "unheard_of", b.pointwise("neg", x)),)))
+    unplaced = Node(Op.WEIGHT, (), x.type, Weight("unplaced", trained=True))  # which no runtime can compute
+    with pytest.raises(NotImplementedError, match="WEIGHT") as _kept:
+        opened.compile(Graph((x,), (b.pointwise(Op.ADD, b.pointwise(Op.NEG, x), unplaced),)))
     pending = torch.ones(2, device="xla") * 3
     torch_xla.sync(wait=True)
     assert pending.tolist() == [3, 3]
@@ -177,6 +180,7 @@ import numpy as np, pytest, torch, torch_xla
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.runtimes import open_runtime
 
 own = torch.ones(2).to("xla")
@@ -184,7 +188,7 @@ with pytest.raises(DeviceError, match="use_spmd"):
     open_runtime(None, 2)
 runtime, x = open_runtime(None, None), b.placeholder("x", (2,), torch.float32)
 assert (runtime.name, runtime.devices, torch_xla.runtime.is_spmd()) == ("torch_xla", 1, False)
-program = runtime.compile(Graph((x,), (b.pointwise("neg", x),)))
+program = runtime.compile(Graph((x,), (b.pointwise(Op.NEG, x),)))
 assert (own.cos().cpu() < own.sin().cpu()).all()  # two graphs, which fill the cache
 assert runtime.read(program(runtime.upload(x, np.ones(2, np.float32)))[0]).tolist() == [-1, -1]
 """

@@ -13,13 +13,14 @@ from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.graph.capture.capture import capture
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.kernels import dispatch
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
-from optimum_tpu.runtimes.protocol import Target
 from optimum_tpu.slices import Slice
 from tests.models import small_config
 
 pytestmark = pytest.mark.skipif("config.getoption('runtime') != 'torch_xla'", reason="needs --runtime torch_xla")
+V5E = Target("tpu", "TPU v5 lite")
 SIZES = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 4}
 
 
@@ -32,7 +33,7 @@ def stages_of(model_type, devices, int8=False):
     module = skeleton.from_config(small_config(model_type, **SIZES, head_dim=128), torch.bfloat16, False)
     parts = Parts.of(capture(module), devices, int8=int8)
     limits = Limits(parts.vocab_size, 1024, 8, 512, page_size=128, pages=1000, devices=devices, min_step_tokens=16)
-    return Stages(parts, limits, lambda layer: dispatch.layout(layer, "tpu"))
+    return Stages(parts, limits, lambda layer: dispatch.mixer_of(layer, V5E).state(layer))
 
 
 def traced_for_a_tpu(graph, mesh):
@@ -42,7 +43,7 @@ def traced_for_a_tpu(graph, mesh):
 
     from optimum_tpu.runtimes.torch_xla.program import traced
 
-    with traced(graph, Target("tpu", "TPU v5 lite"), mesh) as (outputs, order):
+    with traced(graph, V5E, mesh) as (outputs, order):
         return _jax.XlaComputation(_XLAC._get_xla_tensors_hlo_proto(outputs)), order
 
 
@@ -90,7 +91,7 @@ def test_a_step_uses_the_tpu_kernel_and_never_copies_the_cache(mesh, model_type,
     assert len(re.findall(r" all-reduce(?:-start)?\(", text)) == (5 if mesh.devices > 1 else 0)
 
 
-@pytest.mark.parametrize("stage", ["head", "spread", "draw"])
+@pytest.mark.parametrize("stage", ["head", "temperature", "draw"])
 def test_the_samplers_collectives_compile(mesh, stage):
     text = compiled_for_a_tpu(stages_of("llama", mesh.devices).build(stage, 8 if mesh.devices > 1 else 4).graph, mesh)
     assert bool(re.search("all-(gather|to-all|reduce)", text)) == (mesh.devices > 1)

@@ -13,8 +13,8 @@ from jax._src.state.indexing import NDIndexer, Slice
 from jax._src.state.types import BitcastTransform, ReshapeTransform
 from jax.experimental.pallas import tpu as pltpu
 
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
-from optimum_tpu.runtimes.protocol import Target
 
 V5E = Target("tpu", "TPU v5 lite")
 _get, _swap = pallas.get.__wrapped__, pallas.swap.__wrapped__

@@ -10,9 +10,10 @@ import jax
 from jax.extend.mlir import ir
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import AXIS
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime
-from optimum_tpu.runtimes.protocol import Target
 
 SLICES = ("v4-8", "v5e-8", "v5p-8", "v6e-4", "tpu7x-8")
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "collective_permute", "reduce_scatter")
@@ -29,6 +30,14 @@ def lowered_for(generation, devices, graph):
     with jax.sharding.use_abstract_mesh(mesh):
         traced = JaxRuntime(mesh, Target("tpu", generation.device_kind)).traced(graph)
         return traced, traced.lower(lowering_platforms=("tpu",))
+
+
+def _previous_value(output):
+    """The array of a layer's state from which this one is made, if it is one."""
+    if output.op is not Op.OUTPUT or output.settings.index == 0:
+        return None
+    layer = output.input("x")
+    return layer.input(layer.settings.state_names[output.settings.index - 1])
 
 
 class Lowered:
@@ -66,11 +75,11 @@ class Lowered:
     def updates_caches_in_place(self):
         """Each cache is an argument that gives its memory to the output in which its new value is returned."""
         arguments = self._functions["main"].arg_attrs
-        caches = [x for x in self.graph.inputs if x.attrs["name"].startswith("cache")]
+        caches = [x for x in self.graph.inputs if x.name.startswith("cache")]
         for cache in caches:
             attributes = arguments[self.graph.inputs.index(cache)]
             if "tf.aliasing_output" not in attributes:
                 return False
-            if self.graph.outputs[attributes["tf.aliasing_output"].value].inputs[0] is not cache:
+            if _previous_value(self.graph.outputs[attributes["tf.aliasing_output"].value]) is not cache:
                 return False
         return bool(caches)

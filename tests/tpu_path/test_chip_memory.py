@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from optimum_tpu.graph import build as b
+from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.ir import closed
-from optimum_tpu.graph.state import Attention, Batch
+from optimum_tpu.graph.mixing import Attention
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.kernels.attention import tpu as tpu_attention
 from optimum_tpu.loading import memory
 from optimum_tpu.slices import GENERATIONS, vmem_bytes
@@ -55,8 +57,10 @@ def test_any_heads_lower_and_fit_the_smallest_vmem(kv_heads, dtype):
         if layer.heads <= 128 and tpu_attention.serves(layer):
             q = b.placeholder("q", (512, layer.heads, size), dtype)
             cache = b.placeholder("cache", (64, 128, *tpu_attention.row_shape(layer)), dtype)
+            kv = b.placeholder("kv", (512, kv_heads, size), dtype)
             batch = [b.placeholder("", shape, torch.int32) for shape in Batch.shapes(512, *table)]
-            traced, _ = lowered_for(v4, 1, closed(b.like(q, "paged_attention", cache, q, *batch, layer=layer)))
+            result, _ = b.mix_with_state(replace(layer, writes=False), (q, kv, kv), q.type, [cache], batch)
+            traced, _ = lowered_for(v4, 1, closed(result))
             assert assert_kernels_fit(traced, v4) == 2
 
 
@@ -76,6 +80,6 @@ def test_a_page_table_too_large_is_seen(monkeypatch):
 def test_a_long_prompt_reads_its_keys_few_times():
     """The kernel reads all of a sequence's keys again for each block of queries."""
     step = largest_step(LLAMA, "v6e-4")
-    (layer,) = {node.attrs["layer"] for node in step.graph.body if node.op == "paged_attention"}
+    (layer,) = {node.settings.layer for node in step.graph.find(Op.MIX_WITH_STATE)}
     blocks = tpu_attention.Blocks.fitting(tpu_attention._PROMPT_QUERIES, layer, vmem_bytes("TPU v6 lite"))
     assert blocks.queries >= 256 and blocks.keys >= 1024

@@ -10,7 +10,7 @@ import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from optimum_tpu.graph.state import Attention
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.kernels import check
 from optimum_tpu.kernels.attention import tpu as tpu_attention
 from tests.tpu_path.interpreter import V5E, interpreting

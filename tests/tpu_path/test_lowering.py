@@ -7,6 +7,7 @@ import torch
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.layers import kernel_layers
+from optimum_tpu.graph.ops import COLLECTIVES, Op
 from optimum_tpu.kernels.experts import tpu as tpu_experts
 from optimum_tpu.loading.kernel_trials import comparison
 from optimum_tpu.tools.bench.shapes import shape_config
@@ -36,7 +37,7 @@ def test_every_program_that_a_server_warms_up():
     blueprint = blueprint_for(LLAMA, "v6e-4")
     for tokens in BUCKETS:
         audit.dense_step(Lowered(blueprint, "layers", tokens), layers=2)
-    for stage in ("logprobs", "gather", "load_slot", "reset"):
+    for stage in ("logprobs", "gather", "load_history", "reset"):
         assert Lowered(blueprint, stage, blueprint.limits.row_buckets[-1]).collectives().total() <= 2
 
 
@@ -49,7 +50,7 @@ def test_a_family_at_its_real_width(family):
     step = Lowered(blueprint_for(real_width_config(family), "v5e-8"), "layers", 16)
     audit.family_step(step, family)
     assert_step_fits(step)
-    planned = [node.op.replace("_", "-") for node in step.graph.body if node.op.startswith("all_")]
+    planned = [node.op.value.replace("_", "-") for node in step.graph.find(*COLLECTIVES)]
     assert sorted(step.collectives().elements()) == sorted(planned)
 
 
@@ -82,9 +83,13 @@ def test_the_programs_of_the_check_at_load():
 
     assert len(layers) == 3
     for layer in layers:
-        compared = comparison(layer, blueprint.limits, runtime.layout)
+        compared = comparison(layer, blueprint.limits, runtime.state)
         assert not is_tuned(compared.reference)
         assert [is_tuned(trial.graph) for trial in compared.trials] == [True] * 3
+
+
+def is_attention(node):
+    return node.op is Op.OUTPUT and node.settings.index == 0
 
 
 def with_a_fault(plant):
@@ -96,8 +101,7 @@ def with_a_fault(plant):
 
 def test_an_extra_all_gather_is_seen():
     def gather(node):
-        is_attention = node.op == "paged_attention"
-        return b.narrow(b.all_gather(node, 0, 8), 0, 0, node.shape[0]) if is_attention else node
+        return b.narrow(b.all_gather(node, 0, 8), 0, 0, node.shape[0]) if is_attention(node) else node
 
     with pytest.raises(AssertionError, match="the planned collectives"):
         audit.dense_step(with_a_fault(lambda graph: graph.rewrite(gather)), layers=2)
@@ -118,7 +122,7 @@ def test_a_cache_that_would_be_copied_is_seen(plant):
 
 def test_a_layer_without_the_kernel_is_seen():
     def blank(graph):
-        first = next(node for node in graph.body if node.op == "paged_attention")
+        first = next(node for node in graph.body if is_attention(node))
         zeros = b.expand(b.scalar(0, torch.bfloat16), first.shape)
         return graph.rewrite(lambda node: zeros if node is first else node)
 

@@ -1,4 +1,4 @@
-"""PyTorch operators that only mark a place in a trace. Each becomes the node of the same name; none has a body."""
+"""PyTorch operators that only mark a place in a trace. None has a body, and each has a rule that makes its node."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimum_tpu.errors import UnsupportedError
+from optimum_tpu.graph import build as b
+from optimum_tpu.graph.capture.aten import rule
+from optimum_tpu.graph.ir import Node
+from optimum_tpu.graph.mixing import Attention
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.settings import Experts
+from optimum_tpu.graph.tensors import TensorType
+
 _library = torch.library.Library("optimum_tpu", "DEF")
 
 
-def _marker(schema: str) -> Callable[[Callable[..., Tensor]], Any]:
-    """Defines an operator from its schema. The decorated function gives the result's shape."""
+def marker(schema: str) -> Callable[[Callable[..., Tensor]], Any]:
+    """Defines an operator from its schema. The decorated function names it, and gives the result's shape."""
 
     def define(shape: Callable[..., Tensor]) -> Any:
         name = _library.define(shape.__name__ + schema)
@@ -20,18 +29,26 @@ def _marker(schema: str) -> Callable[[Callable[..., Tensor]], Any]:
     return define
 
 
-@_marker("(Tensor x, Tensor weight) -> Tensor")
+@marker("(Tensor x, Tensor weight) -> Tensor")
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-@_marker("(Tensor empty, Tensor? blocks, int? window, int? chunk, str? problem) -> Tensor")
+@rule("linear")
+def _linear(out: TensorType, x: Node, weight: Node) -> Node:
+    return b.linear(x, weight)
+
+
+@marker("(Tensor empty, Tensor? blocks, int? window, int? chunk, str? problem) -> Tensor")
 def mask(empty: Tensor, blocks: Tensor | None, window: int | None, chunk: int | None, problem: str | None) -> Tensor:
-    """A causal mask `[1, 1, T, T]`, by description. Only `attention` may read it. `blocks` must all be -1: none."""
+    """A causal mask `[1, 1, T, T]`, by description. Only `attention` may read it. `blocks` must all be -1: none.
+
+    No node can have two token dimensions, so the tracer makes this one's itself.
+    """
     return torch.empty_like(empty)
 
 
-@_marker("(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor mask, float scale, float? softcap) -> Tensor")
+@marker("(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor mask, float scale, float? softcap) -> Tensor")
 def attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
@@ -39,33 +56,85 @@ def attention(
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 
-@_marker("(Tensor x, Tensor ids, int experts, int width) -> Tensor")
+@rule("attention")
+def _attention(
+    out: TensorType, q: Node, k: Node, v: Node, sinks: Node | None, mask: Node, scale: float, softcap: float | None
+) -> Node:
+    if mask.op is not Op.MASK:
+        raise UnsupportedError("attends with a mask of the model's own making")
+    if mask.settings.problem:
+        raise UnsupportedError(f"attends with {mask.settings.problem}")
+    if any(x.token_dim != 0 for x in (q, k, v)):
+        raise UnsupportedError("attends to something other than the sequence's own tokens")
+    layer = Attention(
+        heads=q.shape[1],
+        kv_heads=k.shape[1],
+        key_size=k.shape[2],
+        value_size=v.shape[2],
+        dtype=q.dtype,
+        scale=scale,
+        softcap=softcap,
+        window=mask.settings.window,
+        chunk=mask.settings.chunk,
+        sinks=sinks is not None,
+    )
+    inputs = [q, b.cast(k, q.dtype), b.cast(v, q.dtype)]
+    if sinks is not None:
+        inputs.append(b.cast(sinks, torch.float32))
+    return Node(Op.MIX, tuple(inputs), out, layer)
+
+
+@marker("(Tensor x, Tensor ids, int experts, int width) -> Tensor")
 def dispatch(x: Tensor, ids: Tensor, experts: int, width: int) -> Tensor:
-    """x `[T, k, F]` to rows `[T * k, F]`, in a stable order by their experts, ids `[T, k]`.
+    """Turns x `[T, k, F]` into rows `[T * k, F]`, in a stable order by their experts, ids `[T, k]`.
 
     An id equal to `experts` means another device's: its rows come last, hold anything, and `combine` leaves them out.
-    `width` is the size of an expert's hidden layer, from which the sharding plan follows.
     """
     return x.new_empty(x.shape[0] * x.shape[1], x.shape[2])
 
 
-@_marker("(Tensor rows, Tensor weight, Tensor ids, int experts, int width, bool down) -> Tensor")
+@rule("dispatch")
+def _dispatch(out: TensorType, x: Node, ids: Node, experts: int, width: int) -> Node:
+    return Node(Op.DISPATCH, (x, ids), out, Experts(experts, width))
+
+
+@marker("(Tensor rows, Tensor weight, Tensor ids, int experts, int width, bool down) -> Tensor")
 def grouped_linear(rows: Tensor, weight: Tensor, ids: Tensor, experts: int, width: int, down: bool) -> Tensor:
     """Multiplies each dispatched row by its expert's matrix in weight `[experts, in, out]`."""
     return rows.new_empty(rows.shape[0], weight.shape[2])
 
 
-@_marker("(Tensor rows, Tensor gates, Tensor ids, int experts, int width) -> Tensor")
+@rule("grouped_linear")
+def _grouped_linear(out: TensorType, rows: Node, weight: Node, ids: Node, experts: int, width: int, down: bool) -> Node:
+    return Node(Op.GROUPED_LINEAR, (rows, b.cast(weight, rows.dtype), ids), out, Experts(experts, width, down))
+
+
+@marker("(Tensor rows, Tensor gates, Tensor ids, int experts, int width) -> Tensor")
 def combine(rows: Tensor, gates: Tensor, ids: Tensor, experts: int, width: int) -> Tensor:
-    """Undoes `dispatch`, and sums each token's rows with the weights gates `[T, k]`: `[T, F]`."""
+    """Undoes `dispatch`, and sums each token's rows with the factors gates `[T, k]`: `[T, F]`."""
     return rows.new_empty(ids.shape[0], rows.shape[1])
 
 
-@_marker("(Tensor x, int dim, int devices) -> Tensor")
+@rule("combine")
+def _combine(out: TensorType, rows: Node, gates: Node, ids: Node, experts: int, width: int) -> Node:
+    return Node(Op.COMBINE, (rows, gates, ids), out, Experts(experts, width))
+
+
+@marker("(Tensor x, int dim, int devices) -> Tensor")
 def all_gather(x: Tensor, dim: int, devices: int) -> Tensor:
     return torch.cat([x] * devices, dim)
 
 
-@_marker("(Tensor x, int devices) -> Tensor")
+@rule("all_gather")
+def _all_gather(out: TensorType, x: Node, dim: int, devices: int) -> Node:
+    return b.all_gather(x, dim, devices)
+
+
+@marker("(Tensor x, int devices) -> Tensor")
 def all_to_all(x: Tensor, devices: int) -> Tensor:
     return x.new_empty(x.shape[0] // devices, x.shape[1] * devices)
+
+
+@rule("all_to_all")
+def _all_to_all(out: TensorType, x: Node, devices: int) -> Node:
+    return x if devices == 1 else Node(Op.ALL_TO_ALL, (x,), out)

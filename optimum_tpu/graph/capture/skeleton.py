@@ -14,26 +14,30 @@ from optimum_tpu.graph.capture.stand_ins import NAME
 
 
 class _NoExpertMemory(torch.overrides.TorchFunctionMode):
-    """accelerate drops a parameter only after it is made, and one layer's experts can exceed the host's memory."""
+    """Makes experts' weights without memory.
+
+    accelerate drops a weight only after it is made, and one layer's experts can exceed the host's memory.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.empty, torch.zeros, torch.randn):
-            shape = function(*args, **{**kwargs, "device": "meta"})
-            if shape.ndim == 3 and shape.numel() > 2**24:
-                return shape
+            empty = function(*args, **{**kwargs, "device": "meta"})
+            if empty.ndim == 3 and empty.numel() > 2**24:
+                return empty
         return function(*args, **kwargs)
 
 
 def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Buffers, such as RoPE's frequencies, have their values."""
-    causal, multimodal = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    """Builds the skeleton of a config. Buffers, such as RoPE's frequencies, have their values."""
+    causal = transformers.AutoModelForCausalLM
+    multimodal = transformers.AutoModelForImageTextToText
     if type(config) in causal._model_mapping or causal.__name__ in getattr(config, "auto_map", {}):
         factory = causal
     elif type(config) in multimodal._model_mapping and not config.is_encoder_decoder:
         factory = multimodal
     else:
-        raise UnsupportedError(f"`{config.model_type}` is not a causal language model")
+        raise UnsupportedError(f"`{config.model_type}` is not a causal language model: run it with transformers")
     with init_empty_weights(include_buffers=False), no_init_weights(), _NoExpertMemory():
         module = factory.from_config(
             copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
@@ -43,12 +47,11 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
 
 
 def from_module(source: Any, dtype: torch.dtype) -> Any:
-    """A copy, so that edits to the module are kept and the module itself is left alone."""
+    """Makes a skeleton from a copy of a module, so that edits to it are kept and the module itself is left alone."""
 
     def empty(x: torch.Tensor) -> nn.Parameter:
-        return nn.Parameter(
-            torch.empty(x.shape, dtype=dtype if x.is_floating_point() else x.dtype, device="meta"), False
-        )
+        own_dtype = dtype if x.is_floating_point() else x.dtype
+        return nn.Parameter(torch.empty(x.shape, dtype=own_dtype, device="meta"), requires_grad=False)
 
     memo: dict[int, Any] = {id(x): empty(x) for x in source.parameters()}
     memo |= {id(x): x.detach().to("cpu", copy=True) for x in source.buffers()}
@@ -73,5 +76,5 @@ def initialize_vectors(module: Any) -> None:
     for layer in module.modules():
         for name, x in list(layer.named_parameters(recurse=False)):
             if x.ndim < 2:
-                setattr(layer, name, nn.Parameter(torch.zeros(x.shape, dtype=x.dtype), False))
+                setattr(layer, name, nn.Parameter(torch.zeros(x.shape, dtype=x.dtype), requires_grad=False))
     module.initialize_weights()

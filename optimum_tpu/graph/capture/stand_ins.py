@@ -15,37 +15,47 @@ from optimum_tpu.graph.capture import markers
 NAME = "optimum_tpu"
 # Tensors that models hand to every attention function, and that eager attention does not read either.
 _UNREAD = frozenset({"position_ids", "cache_position", "input_ids"})
+# For each of transformers' overlays, the trait that it gives a mask and the variable that holds its value.
+_OVERLAYS = {
+    "sliding_window_overlay": ("window", "sliding_window"),
+    "chunked_overlay": ("chunk", "chunk_size"),
+    "blockwise_overlay": ("blocks", "block_sequence_ids"),  # lets the tokens of an image see each other
+}
 
 
 def _read_mask(function: Callable) -> dict[str, Any]:
-    """transformers composes a mask from closures. Only those that the kernels apply are understood."""
+    """Returns the traits of a mask that transformers composed from closures, or a `problem` if no kernel applies it."""
     kind = getattr(function, "__qualname__", type(function).__name__).partition(".")[0]
     if kind == "causal_mask_function":
         return {"causal": True}
-    if kind not in ("and_masks", "or_masks", "sliding_window_overlay", "chunked_overlay", "blockwise_overlay"):
-        return {"problem": f"a mask built with `{kind}`"}
-    captured = inspect.getclosurevars(function).nonlocals
-    if kind == "blockwise_overlay":  # lets the tokens of an image see each other
-        return {"blocks": captured["block_sequence_ids"]}
-    if kind == "sliding_window_overlay":
-        return {"window": captured["sliding_window"]}
-    if kind == "chunked_overlay":
-        return {"chunk": captured["chunk_size"]}
-    parts = [_read_mask(part) for part in captured["mask_functions"]]
-    if [part.keys() == {"blocks"} for part in parts] != ([False, True] if kind == "or_masks" else [False] * len(parts)):
-        return {"problem": f"a mask built with `{kind}`"}
+    if kind in _OVERLAYS:
+        trait, variable = _OVERLAYS[kind]
+        return {trait: inspect.getclosurevars(function).nonlocals[variable]}
+    if kind in ("and_masks", "or_masks"):
+        parts = [_read_mask(part) for part in inspect.getclosurevars(function).nonlocals["mask_functions"]]
+        are_blocks = [part.keys() == {"blocks"} for part in parts]
+        # Blocks widen a mask, and all other traits narrow it.
+        is_understood = are_blocks == [False, True] if kind == "or_masks" else not any(are_blocks)
+        if is_understood:
+            return _merged(parts)
+    return {"problem": f"a mask built with `{kind}`"}
+
+
+def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for part in parts:
-        merged |= {"problem": "overlapping masks"} if merged.keys() & part.keys() - {"causal", "problem"} else part
+        if merged.keys() & part.keys() & {"window", "chunk", "blocks"}:
+            return {"problem": "overlapping masks"}
+        merged |= part
     return merged
 
 
 def _mask(*, q_length: int, kv_length: int, mask_function: Callable, dtype: Any = None, **_: Any) -> Tensor:
-    """A problem is only recorded here: models also build masks that no layer uses."""
-    found = _read_mask(mask_function)
-    problem = found.get("problem", None if found.get("causal") else "a mask that is not causal")
+    """Marks a mask. A problem is only recorded here, since models also build masks that no layer uses."""
+    traits = _read_mask(mask_function)
+    problem = traits.get("problem", None if traits.get("causal") else "a mask that is not causal")
     empty = torch.empty(1, 1, q_length, kv_length, dtype=dtype)
-    return markers.mask(empty, found.get("blocks"), found.get("window"), found.get("chunk"), problem)
+    return markers.mask(empty, traits.get("blocks"), traits.get("window"), traits.get("chunk"), problem)
 
 
 def _attention(
@@ -70,14 +80,16 @@ def _attention(
 
 
 def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """hidden_states `[T, H]`; the experts that each token is routed to and their weights, `[T, k]`."""
+    """Marks the experts for hidden_states `[T, H]`, given each token's experts and their gates, `[T, k]`."""
     if getattr(module, "has_post_expert_norm", False):
         raise UnsupportedError(f"{type(module).__name__} normalises each expert's output, which sharding would split")
     name = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, name), module.down_proj
+    up = getattr(module, name)
+    down = module.down_proj
     if not module.is_transposed:
         up, down = up.transpose(1, 2), down.transpose(1, 2)
-    routing = (top_k_index, down.shape[0], down.shape[1])
+    experts, width, _ = down.shape
+    routing = (top_k_index, experts, width)
     rows = markers.dispatch(hidden_states.unsqueeze(1).expand(-1, top_k_index.shape[1], -1), *routing)
     rows = markers.grouped_linear(rows, up, *routing, False)
     if module.has_bias:

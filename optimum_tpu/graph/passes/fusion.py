@@ -2,30 +2,44 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ops import Op
 
-_OUTPUT_DIM = {"linear": 0, "grouped_linear": 2}  # of the weight
+_OUTPUT_DIM = {Op.LINEAR: 0, Op.GROUPED_LINEAR: 2}  # of the weight
 
 
 def fuse(graph: Graph) -> Graph:
-    """It runs on one device's program, so each device's fused weight has its own heads side by side."""
-    siblings: dict[tuple, list[Node]] = defaultdict(list)
-    for node in graph.body:
-        if node.op in _OUTPUT_DIM and not (weight := node.inputs[1]).dynamic:
-            siblings[node.op, node.inputs[0], node.inputs[2:], weight.dtype, weight.per_device].append(node)
-    families = {node: family for family in siblings.values() if len(family) > 1 for node in family}
-
+    """Fuses the products of one device's program, so each device's fused weight has its own heads side by side."""
+    siblings_of = _siblings(graph)
     new = {node: node for node in graph.inputs}
     for original in graph.body:
-        if original in new:
+        if original in new:  # it was fused with an earlier sibling
             continue
-        node = new[original] = original.with_inputs(new[x] for x in original.inputs)
-        if family := families.get(original):
-            weight = b.cat([member.inputs[1] for member in family], _OUTPUT_DIM[node.op])
-            edges = [0, *accumulate(member.shape[-1] for member in family)]
-            fused = replace(node, inputs=(node.inputs[0], weight, *node.inputs[2:]), shape=node.resized(-1, edges[-1]))
-            new.update({member: b.narrow(fused, -1, *edges[i : i + 2]) for i, member in enumerate(family)})
+        node = original.with_inputs(new[x] for x in original.inputs)
+        if siblings := siblings_of.get(original):
+            new.update(zip(siblings, _fused(node, siblings)))
+        else:
+            new[original] = node
     return replace(graph, outputs=tuple(new[node] for node in graph.outputs))
+
+
+def _siblings(graph: Graph) -> dict[Node, list[Node]]:
+    """Maps each product that has siblings to all the products that differ from it only in their weights."""
+    groups: dict[tuple, list[Node]] = defaultdict(list)
+    for node in graph.find(*_OUTPUT_DIM):
+        weight = node.input("weight")
+        if not weight.dynamic:
+            other_inputs = tuple(x for x in node.inputs if x is not weight)
+            groups[node.op, other_inputs, weight.dtype, weight.per_device].append(node)
+    return {node: group for group in groups.values() if len(group) > 1 for node in group}
+
+
+def _fused(first: Node, siblings: list[Node]) -> list[Node]:
+    """Returns each sibling's columns of one product, which reads the inputs of `first`."""
+    weight = b.cat([node.input("weight") for node in siblings], _OUTPUT_DIM[first.op])
+    edges = [0, *accumulate(node.shape[-1] for node in siblings)]
+    product = first.replacing(first.type.resized(-1, edges[-1]), weight=weight)
+    return [b.narrow(product, -1, start, stop) for start, stop in pairwise(edges)]

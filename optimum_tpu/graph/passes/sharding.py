@@ -16,10 +16,12 @@ import torch
 
 from optimum_tpu.graph import axes, splits
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.ir import ELEMENTWISE, Graph, Node
-from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Split
+from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ops import ELEMENTWISE, EXPERTS, Op
+from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Part, Split
+from optimum_tpu.graph.tensors import TensorType
 
-Part = Split | None  # None is the whole tensor
+_STAYS_INSIDE_A_BLOCK = ELEMENTWISE | {Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.CAT}
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,14 @@ class _Recipe:
 
 
 def shard(graph: Graph, devices: int) -> Graph:
-    """Each device's output is its own run of the vocabulary, padded at the end."""
+    """Returns one device's graph. Its output is its own run of the vocabulary, padded at the end."""
     (logits,) = graph.outputs
     vocabulary = Split.of(1, splits.evenly(logits.shape[1], devices, VOCABULARY_BLOCK))
-    planner = _Planner(graph, devices)
-    wanted: dict[Node, dict[Part, None]] = defaultdict(dict, {logits: {vocabulary: None}})
-    recipes: dict[Node, list[_Recipe]] = {}
-    for node in reversed(graph.body):
-        recipes[node] = planner.recipes(node, list(wanted[node]))
-        for recipe in recipes[node]:
-            for x, part in zip(node.inputs, recipe.needs, strict=True):
-                wanted[x][part] = None
-
+    recipes = _Planner(graph, devices).plan(vocabulary)
     built: dict[Node, dict[Part, Node]] = {node: {None: node} for node in graph.inputs}
 
     def get(node: Node, part: Part) -> Node:
+        """Returns a part as it was built, or else cuts it from the whole, which may have to be gathered first."""
         parts = built[node]
         if part not in parts and None not in parts:
             split, local = next(iter(parts.items()))
@@ -57,157 +52,189 @@ def shard(graph: Graph, devices: int) -> Graph:
         return parts[part]
 
     for node in graph.body:
-        built[node] = {r.gives: r.build(*map(get, node.inputs, r.needs)) for r in recipes[node]}
+        built[node] = {recipe.gives: recipe.build(*map(get, node.inputs, recipe.needs)) for recipe in recipes[node]}
     return Graph(graph.inputs, (get(logits, vocabulary),)).deduplicated()
 
 
 def _cut(x: Node, dim: int, indices: np.ndarray) -> Node:
-    if len(indices) == 1 and np.array_equal(indices[0], np.arange(x.shape[dim])):
-        return x
-    return b.take(x, dim, b.table(indices))
+    is_whole = len(indices) == 1 and np.array_equal(indices[0], np.arange(x.shape[dim]))
+    return x if is_whole else b.take(x, dim, b.table(indices))
 
 
 def _join(local: Node, split: Split, size: int, devices: int) -> Node:
     gathered = b.all_gather(local, split.dim, devices)
-    order = np.unique(split.indices, return_index=True)[1]
+    _, order = np.unique(split.indices, return_index=True)
     if np.array_equal(order, np.arange(size)):
         return b.narrow(gathered, split.dim, 0, size)
-    return b.take(
-        gathered, split.dim, Node("constant", (), (size,), torch.int32, None, {"values": tuple(order.tolist())})
-    )
+    return b.take(gathered, split.dim, b.indices(order.tolist()))
 
 
 def _zeroed(weight: Node, counted: np.ndarray, trailing: int = 0) -> Node:
     """Clears the repeated indices of the dimension that has `trailing` others after it."""
     if counted.all():
         return weight
-    keep = b.cast(b.table(counted.reshape(*counted.shape, *[1] * trailing)), torch.bool)
+    keep = b.cast(b.table(counted.reshape(counted.shape + (1,) * trailing)), torch.bool)
     return b.where(keep, weight, 0, weight.dtype)
 
 
+def _type_of(node: Node, part: Part) -> TensorType:
+    return node.type.resized(part.dim, part.size) if part else node.type
+
+
 def _is_narrow(weight: Node) -> bool:
-    return weight.shape[0] <= 1024 and weight.shape[0] * 8 <= weight.shape[1]
+    """Tells whether a product is cheaper to repeat on each device than to gather."""
+    outputs, inputs = weight.shape
+    return outputs <= 1024 and outputs * 8 <= inputs
 
 
 class _Planner:
     def __init__(self, graph: Graph, devices: int) -> None:
+        self.graph = graph
         self.devices = devices
-        # The nodes inside a block, between a widening product or attention and the product that closes it; each with
-        # the heads that it is made of, if any.
-        self.inside: dict[Node, Node | None] = {}
-        for node in graph.body:
-            if node.op == "attention":
-                self.inside[node] = node
-            elif node.op == "linear":
-                if node.dynamic and node.inputs[0] not in self.inside:
-                    self.inside[node] = None
-            elif node.op in ELEMENTWISE or node.op in ("reshape", "permute", "slice", "cat"):
-                large = [
-                    x for x in node.inputs if x.dynamic and (node.op == "cat" or prod(x.shape) >= prod(node.shape))
-                ]
-                if large and all(x in self.inside for x in large):
-                    self.inside[node] = next(filter(None, (self.inside[x] for x in large)), None)
+        self.shares = {node: node.settings.share(devices) for node in graph.find(Op.MIX)}
+        self.inside = self._inside_blocks()
 
-    def recipes(self, node: Node, parts: list[Part]) -> list[_Recipe]:
+    def _inside_blocks(self) -> dict[Node, Node | None]:
+        """Finds the nodes between a widening product or a split mixing layer, and the product that closes its block.
+
+        Each is mapped to the mixing layer whose heads it is made of, if there is one.
+        """
+        inside: dict[Node, Node | None] = {}
+        for node in self.graph.body:
+            if node.op is Op.MIX and self.shares[node].result:
+                inside[node] = node
+            elif node.op is Op.LINEAR and node.dynamic and node.input("x") not in inside:
+                inside[node] = None
+            elif node.op in _STAYS_INSIDE_A_BLOCK:
+                varying = [x for x in node.inputs if x.dynamic]
+                large = varying if node.op is Op.CAT else [x for x in varying if prod(x.shape) >= prod(node.shape)]
+                if large and all(x in inside for x in large):
+                    inside[node] = next((inside[x] for x in large if inside[x]), None)
+        return inside
+
+    def plan(self, output: Split) -> dict[Node, list[_Recipe]]:
+        """Chooses each node's recipes, from the output backwards."""
+        wanted: dict[Node, dict[Part, None]] = defaultdict(dict)  # each an ordered set
+        wanted[self.graph.outputs[0]][output] = None
+        recipes = {}
+        for node in reversed(self.graph.body):
+            recipes[node] = self._recipes(node, list(wanted[node]))
+            for recipe in recipes[node]:
+                for x, part in zip(node.inputs, recipe.needs, strict=True):
+                    wanted[x][part] = None
+        return recipes
+
+    def _recipes(self, node: Node, parts: list[Part]) -> list[_Recipe]:
+        whole_is_wanted = None in parts
         if not node.dynamic:  # computed and cut at load
             return [self._whole(node)]
-        if node.op == "attention":
-            return [self._attention(node)]
-        if node.op in ("dispatch", "grouped_linear", "combine"):
+        if node.op is Op.MIX:
+            return [self._mix(node)]
+        if node.op in EXPERTS:
             return self._experts(node, parts)
-        if None in parts and self._is_embedding(node):
+        if whole_is_wanted and self._is_embedding(node):
             return [self._embedding(node)]
-        if node.op == "linear" and None in parts and not node.inputs[1].dynamic:
-            if node.inputs[0] in self.inside:
+        if whole_is_wanted and node.op is Op.LINEAR and not node.input("weight").dynamic:
+            if node.input("x") in self.inside:
                 return [self._closing_linear(node)]
-            if not _is_narrow(node.inputs[1]):  # a narrow product is cheaper repeated than gathered
+            if not _is_narrow(node.input("weight")):
                 parts = [Split.of(node.ndim - 1, splits.evenly(node.shape[-1], self.devices))]
-        recipes = [part and self._part(node, part) for part in parts]
-        return [r for r in recipes if r] if all(recipes) else [self._whole(node)]
+        recipes = [recipe for part in parts if part and (recipe := self._part(node, part))]
+        return recipes if len(recipes) == len(parts) else [self._whole(node)]
 
     def _whole(self, node: Node) -> _Recipe:
         return _Recipe(None, [None] * len(node.inputs), lambda *inputs: node.with_inputs(inputs))
 
     def _part(self, node: Node, part: Split) -> _Recipe | None:
+        """Returns a recipe for this part alone, if the operator is independent along its dimension."""
         needs: list[Part]
-        if node.op == "slice" and part.dim == node.attrs["dim"]:  # this is what takes a fused projection apart
-            return _Recipe(
-                part, [Split.of(part.dim, node.attrs["start"] + part.indices * node.attrs["step"])], lambda x: x
-            )
-        if node.op == "reshape" and (found := axes.reshaped_part(node, part.dim, part.indices)):
+        if node.op is Op.SLICE and part.dim == node.dim:  # this is what takes a fused projection apart
+            indices = node.settings.start + part.indices * node.settings.step
+            return _Recipe(part, [Split.of(part.dim, indices)], lambda x: x)
+        if node.op is Op.RESHAPE and (found := axes.reshaped_part(node, part.dim, part.indices)):
             needs = [Split.of(*found)]
         elif (dims := axes.input_dims(node, part.dim)) is not None:
             needs = [None if dim is None else Split(dim, part.table) for dim in dims]
         else:
             return None
-        return _Recipe(
-            part, needs, lambda *inputs: replace(node, inputs=inputs, shape=node.resized(part.dim, part.size))
-        )
+        return _Recipe(part, needs, lambda *inputs: Node(node.op, inputs, _type_of(node, part), node.settings))
 
-    def _heads(self, attention: Node) -> tuple[np.ndarray, np.ndarray]:
-        return splits.heads(attention.shape[1], attention.inputs[1].shape[1], self.devices)
-
-    def _attention(self, node: Node) -> _Recipe:
-        queries, keys = self._heads(node)
-        part = Split.of(1, queries)
-        needs: list[Part] = [part, Split.of(1, keys), Split.of(1, keys), Split.of(0, queries)]
-        shape = node.resized(1, part.size)
-        return _Recipe(part, needs[: len(node.inputs)], lambda *inputs: replace(node, inputs=inputs, shape=shape))
+    def _mix(self, node: Node) -> _Recipe:
+        share = self.shares[node]
+        type = _type_of(node, share.result)
+        return _Recipe(share.result, list(share.inputs), lambda *inputs: Node(Op.MIX, inputs, type, share.layer))
 
     def _closing_linear(self, node: Node) -> _Recipe:
-        x = node.inputs[0]
-        width, attention = x.shape[-1], self.inside[x]
-        if attention and width % attention.shape[1] == 0:
-            each = width // attention.shape[1]
-            indices = (self._heads(attention)[0][..., None] * each + np.arange(each)).reshape(self.devices, -1)
-        else:
-            indices = splits.evenly(width, self.devices)
+        x = node.input("x")
+        indices = self._hidden_units(x)
 
         def build(x: Node, weight: Node) -> Node:
-            return b.all_reduce(node.with_inputs((x, _zeroed(weight, splits.first_occurrences(indices)))), self.devices)
+            partial_sums = node.replacing(x=x, weight=_zeroed(weight, splits.first_occurrences(indices)))
+            return b.all_reduce(partial_sums, self.devices)
 
         return _Recipe(None, [Split.of(x.ndim - 1, indices), Split.of(1, indices)], build)
 
+    def _hidden_units(self, x: Node) -> np.ndarray:
+        """Returns each device's indices of the last dimension of `x`: those of its own heads, if `x` has heads."""
+        width = x.shape[-1]
+        if (mix := self.inside[x]) and (heads := self.shares[mix].result):
+            head_size, rest = divmod(width, mix.shape[heads.dim])
+            if not rest:
+                return (heads.indices[..., None] * head_size + np.arange(head_size)).reshape(self.devices, -1)
+        return splits.evenly(width, self.devices)
+
     def _is_embedding(self, node: Node) -> bool:
-        if node.op != "take" or node.attrs["dim"] or (table := node.inputs[0]).dynamic or table.ndim != 2:
+        if node.op is not Op.TAKE or node.dim != 0:
+            return False
+        table = node.input("x")
+        if table.dynamic or table.ndim != 2:
             return False
         return table.shape[0] >= VOCABULARY_BLOCK * self.devices and table.shape[1] > 1
 
     def _embedding(self, node: Node) -> _Recipe:
-        rows = Split.of(0, splits.evenly(node.inputs[0].shape[0], self.devices, VOCABULARY_BLOCK))
+        rows = Split.of(0, splits.evenly(node.input("x").shape[0], self.devices, VOCABULARY_BLOCK))
 
         def build(weight: Node, ids: Node) -> Node:
             if self.devices == 1:
                 return b.take(weight, 0, ids)
-            local = b.pointwise("sub", ids, b.table(np.arange(self.devices)[:, None] * rows.size))
-            clamped = b.pointwise("minimum", b.pointwise("maximum", local, 0), rows.size - 1)
-            here = b.unsqueeze(b.pointwise("eq", local, clamped), -1)
-            return b.all_reduce(b.where(here, b.take(weight, 0, clamped), 0, weight.dtype), self.devices)
+            first_id = b.table(np.arange(self.devices)[:, None] * rows.size)
+            local_ids = b.pointwise(Op.SUB, ids, first_id)
+            clamped = b.pointwise(Op.MINIMUM, b.pointwise(Op.MAXIMUM, local_ids, 0), rows.size - 1)
+            is_here = b.unsqueeze(b.pointwise(Op.EQ, local_ids, clamped), -1)
+            return b.all_reduce(b.where(is_here, b.take(weight, 0, clamped), 0, weight.dtype), self.devices)
 
         return _Recipe(None, [rows, None], build)
 
     def _experts(self, node: Node, parts: list[Part]) -> list[_Recipe]:
-        """Between `dispatch` and `combine` a device holds only its own experts' rows, and only partial sums."""
-        plan = ExpertPlan.of(node.attrs["experts"], node.attrs["width"], self.devices)
+        """Plans a node from `dispatch` to `combine`. A device holds only its own experts' rows, and partial sums."""
+        plan = ExpertPlan.of(node.settings.count, node.settings.width, self.devices)
+        share = node.input("ids").shape[1] / node.settings.count
+        settings = replace(node.settings, count=plan.experts.shape[1], share=share)
 
-        def local(part: Part, *inputs: Node) -> Node:
-            *others, ids = inputs
-            ids = ids if len(plan.experts) == 1 else b.take(b.table(plan.local_ids), 0, ids)
-            if node.op == "grouped_linear":
-                others[1] = _cut(others[1], 0, plan.experts)
-            shape = node.resized(1, part.size) if part else node.shape
-            attrs = {"experts": plan.experts.shape[1], "share": ids.shape[1] / node.attrs["experts"]}
-            return replace(node, inputs=(*others, ids), shape=shape, attrs=attrs)
+        def local(part: Part, *others: Node, ids: Node) -> Node:
+            if self.devices > 1:
+                ids = b.take(b.table(plan.local_ids), 0, ids)
+            return Node(node.op, (*others, ids), _type_of(node, part), settings)
 
-        if node.op == "combine":
-            return [_Recipe(None, [None] * 3, lambda *inputs: b.all_reduce(local(None, *inputs), self.devices))]
-        if node.attrs.get("down"):
-            needs: list[Part] = [Split.of(1, plan.width), Split.of(1, plan.width), None]
-            return [_Recipe(None, needs, lambda rows, w, ids: local(None, rows, _zeroed(w, plan.counted, 1), ids))]
+        def combine(rows: Node, gates: Node, ids: Node) -> Node:
+            return b.all_reduce(local(None, rows, gates, ids=ids), self.devices)
 
-        def recipe(part: Part) -> _Recipe:
-            columns = part and Split(2, part.table)
-            needs = [columns, None] if node.op == "dispatch" else [None, columns, None]
-            return _Recipe(part, needs, lambda *inputs: local(part, *inputs))
+        def down(rows: Node, weight: Node, ids: Node) -> Node:
+            return local(None, rows, _cut(_zeroed(weight, plan.counted, trailing=1), 0, plan.experts), ids=ids)
 
-        return [recipe(part) for part in ([None] if None in parts else parts)]
+        def columns(part: Part) -> _Recipe:
+            last_dim = Split(2, part.table) if part else None
+            if node.op is Op.DISPATCH:
+                return _Recipe(part, [last_dim, None], lambda x, ids: local(part, x, ids=ids))
+
+            def up(rows: Node, weight: Node, ids: Node) -> Node:
+                return local(part, rows, _cut(weight, 0, plan.experts), ids=ids)
+
+            return _Recipe(part, [None, last_dim, None], up)
+
+        if node.op is Op.COMBINE:
+            return [_Recipe(None, [None, None, None], combine)]
+        if node.settings.down:
+            hidden_units = Split.of(1, plan.width)
+            return [_Recipe(None, [hidden_units, hidden_units, None], down)]
+        return [columns(None)] if None in parts else [columns(part) for part in parts]

@@ -9,16 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optimum_tpu.arithmetic import ceil_div, round_down
+from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.layers import PORTABLE
-from optimum_tpu.graph.state import Attention, Batch
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.kernels.products import precision
-from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.kernels.protocol import Target
 
 NAME = PORTABLE
 _DECODES = 8  # sequences that decode together
 _QUERIES = 128  # tokens of a prompt that attend together
 _STRIP = 16  # tokens gathered as one piece. To gather whole pages, the TPU compiler cuts up or transposes the cache.
 _MASKED = -1e30
+
+
+def serves(layer: Attention) -> bool:
+    return True
 
 
 def row_shape(layer: Attention) -> tuple[int, ...]:
@@ -30,18 +36,20 @@ def rows(k: Array, v: Array, layer: Attention) -> Array:
 
 
 def first_visible(positions: Array, layer: Attention) -> Array:
+    """Returns the first position that a token at each of `positions` attends to."""
     first = jnp.maximum(positions - layer.window + 1, 0) if layer.window else jnp.zeros_like(positions)
     return jnp.maximum(first, positions - positions % layer.chunk) if layer.chunk else first
 
 
 @partial(jax.jit, static_argnames=("layer", "target"))
 def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, target: Target) -> Array:
-    """q `[T, heads, D]` gives `[T, heads, Dv]`."""
-    tokens, sequences = len(q), len(batch.lengths)
+    """Turns q `[T, heads, D]` into `[T, heads, Dv]`."""
+    tokens = len(q)
     tiles = partial(_attend_tiles, cache=cache, sinks=sinks, layer=layer)
     if tokens == 1:
         return tiles(q[None], batch.positions[None], batch.table)[0]
-    group, span = min(_DECODES, sequences), min(_QUERIES, tokens)
+    group = min(_DECODES, len(batch.lengths))
+    span = min(_QUERIES, tokens)
     q = jnp.pad(q, ((0, span), (0, 0), (0, 0)))
 
     def decode(i: Array, out: Array) -> Array:
@@ -50,7 +58,7 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Att
         return lax.dynamic_update_slice_in_dim(out, result[:, 0], i * group, 0)
 
     def prefill(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """What it writes past its sequence's end, the next tile writes over."""
+        """Computes one tile of a prompt. What it writes past its sequence's end, the next tile writes over."""
         token, out = state
         owner = batch.owners[token]
         count = jnp.minimum(span, batch.starts[owner + 1] - token)
@@ -59,44 +67,54 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Att
         return token + count, lax.dynamic_update_slice_in_dim(out, result[0], token, 0)
 
     out = jnp.zeros((tokens + span, layer.heads, layer.value_size), q.dtype)
-    out = lax.fori_loop(0, -(-batch.decodes[0] // group), decode, out)
-    return lax.while_loop(lambda state: state[0] < batch.starts[-1], prefill, (batch.decodes[0], out))[1][:tokens]
+    out = lax.fori_loop(0, ceil_div(batch.decodes[0], group), decode, out)
+    _, out = lax.while_loop(lambda state: state[0] < batch.starts[-1], prefill, (batch.decodes[0], out))
+    return out[:tokens]
 
 
 def _attend_tiles(
     q: Array, positions: Array, table: Array, cache: Array, sinks: Array | None, layer: Attention
 ) -> Array:
-    """Each of G tiles has Q tokens of one sequence: q `[G, Q, heads, D]`, positions `[G, Q]`, table `[G, pages]`."""
+    """Computes G tiles, each of Q tokens of one sequence.
+
+    It takes q `[G, Q, heads, D]`, positions `[G, Q]` and table `[G, pages]`, and gives `[G, Q, heads, Dv]`.
+    """
     tiles, span = positions.shape
-    page_size, kv_heads, split = cache.shape[1], layer.kv_heads, layer.kv_heads * layer.key_size
+    page_size = cache.shape[1]
+    kv_heads = layer.kv_heads
+    split = kv_heads * layer.key_size  # where a row's values start
     keys = min(4 * page_size, 256) if span == 1 else max(128, page_size)  # read at a time
     strips = cache.reshape(-1, _STRIP, cache.shape[2])
     q = q.reshape(tiles, span, kv_heads, -1, layer.key_size)
-    first, last = first_visible(positions, layer), positions[:, -1:]
-    first_key = first[:, :1] // _STRIP * _STRIP
+    first = first_visible(positions, layer)
+    last = positions[:, -1:]
+    first_key = round_down(first[:, :1], _STRIP)
     multiply = partial(jnp.einsum, precision=precision(q), preferred_element_type=jnp.float32)
 
     def block(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = state
         places = first_key + i * keys + jnp.arange(keys)
         starts = places[:, ::_STRIP]
-        slots = jnp.take_along_axis(table, starts // page_size, 1, mode="clip") * page_size + starts % page_size
-        kv = jnp.take(strips, slots // _STRIP, 0, mode="clip").reshape(tiles, keys, -1)
+        cache_rows = jnp.take_along_axis(table, starts // page_size, 1, mode="clip") * page_size + starts % page_size
+        kv = jnp.take(strips, cache_rows // _STRIP, 0, mode="clip").reshape(tiles, keys, -1)
         kv = jnp.where((places <= last)[..., None], kv, 0)  # stale rows may hold NaN, which a weight of 0 lets through
         k, v = (x.reshape(tiles, keys, kv_heads, -1) for x in (kv[..., :split], kv[..., split:]))
         scores = multiply("gqhrd,gkhd->ghqrk", q.astype(k.dtype), k) * layer.scale
-        scores = jnp.tanh(scores / layer.softcap) * layer.softcap if layer.softcap else scores
+        if layer.softcap:
+            scores = jnp.tanh(scores / layer.softcap) * layer.softcap
         visible = (places[:, None] >= first[..., None]) & (places[:, None] <= positions[..., None])
         scores = jnp.where(visible[:, None, :, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        decay = jnp.exp(peak - new_peak)
         out = out * decay + multiply("ghqrk,gkhd->ghqrd", weights.astype(v.dtype), v)
         return new_peak, total * decay + weights.sum(-1, keepdims=True), out
 
     # A sink is a key with a fixed score and no value, so the running softmax simply starts from it.
     shape = (tiles, kv_heads, span, q.shape[3], 1)
     peak = jnp.full(shape, _MASKED) if sinks is None else jnp.broadcast_to(sinks.reshape(kv_heads, 1, -1, 1), shape)
-    state = (peak, jnp.full(shape, float(sinks is not None)), jnp.zeros((*shape[:-1], layer.value_size)))
+    total = jnp.full(shape, 0.0 if sinks is None else 1.0)
+    out = jnp.zeros((*shape[:-1], layer.value_size))
     blocks = ((last - first_key) // keys).max() + 1
-    _, total, out = lax.fori_loop(0, blocks, block, jax.tree.map(jnp.float32, state))
+    _, total, out = lax.fori_loop(0, blocks, block, jax.tree.map(jnp.float32, (peak, total, out)))
     return (out / total).transpose(0, 2, 1, 3, 4).reshape(tiles, span, layer.heads, -1).astype(q.dtype)

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
+from optimum_tpu.arithmetic import ceil_div, next_power_of_two, round_up
+from optimum_tpu.graph.batch import Batch
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.splits import LANES
-from optimum_tpu.graph.state import Attention, Batch
-from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.slices import vmem_bytes
 
 NAME = "TPU kernel"
@@ -39,21 +41,25 @@ class _Slots:
 
     @classmethod
     def of(cls, layer: Attention) -> "_Slots":
-        size, group = max(layer.key_size, layer.value_size), layer.heads // layer.kv_heads
+        size = max(layer.key_size, layer.value_size)
+        group = layer.heads // layer.kv_heads
         heads = 2 if size <= LANES // 2 and layer.kv_heads > 1 else 1
-        count, per_tile = -(-layer.kv_heads // heads), 16 // layer.dtype.itemsize
-        count = 1 << (count - 1).bit_length() if count < per_tile else count + -count % per_tile
+        per_tile = 16 // layer.dtype.itemsize
+        count = ceil_div(layer.kv_heads, heads)
+        count = next_power_of_two(count) if count < per_tile else round_up(count, per_tile)
         # The kernel takes one tile of slots at a time only if their query heads fill whole tiles, or number eight.
         queries = per_tile * heads * group
         if count > per_tile and queries % (2 * per_tile) and queries != 8:
             group += 1
-        return cls(count, min(count, per_tile), heads, group, size + -size % (LANES // heads))
+        return cls(count, min(count, per_tile), heads, group, round_up(size, LANES // heads))
 
 
 def serves(layer: Attention) -> bool:
-    """The kernel reads a slot wider than 128 only if it is the only one, and has 16 bits to a number."""
-    narrow = max(layer.key_size, layer.value_size) <= LANES
-    return not layer.sinks and not layer.chunk and (narrow or (layer.kv_heads == 1 and layer.dtype.itemsize == 2))
+    if layer.sinks or layer.chunk:
+        return False
+    is_narrow = max(layer.key_size, layer.value_size) <= LANES
+    # The kernel reads a wider slot only if it is the only one, and has 16 bits to a number.
+    return is_narrow or (layer.kv_heads == 1 and layer.dtype.itemsize == 2)
 
 
 def row_shape(layer: Attention) -> tuple[int, ...]:
@@ -62,9 +68,11 @@ def row_shape(layer: Attention) -> tuple[int, ...]:
 
 
 def _padded(x: Array, slots: _Slots) -> Array:
-    """`[T, kv_heads, ..., D]` to `[T, slots, heads in each, ..., head size]`."""
-    extra = [0, slots.count * slots.heads - x.shape[1], *[0] * (x.ndim - 3), slots.head_size - x.shape[-1]]
-    x = jnp.pad(x, [(0, size) for size in extra])
+    """Turns `[T, kv_heads, ..., D]` into `[T, slots, heads in each, ..., head size]`."""
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (0, slots.count * slots.heads - x.shape[1])
+    padding[-1] = (0, slots.head_size - x.shape[-1])
+    x = jnp.pad(x, padding)
     return x.reshape(len(x), slots.count, slots.heads, *x.shape[2:])
 
 
@@ -74,9 +82,11 @@ def rows(k: Array, v: Array, layer: Attention) -> Array:
 
 
 def window_pages(batch: Batch, page_size: int, window: int | None) -> tuple[Array, Array]:
-    """Lengths and page table without the pages before the window, which the kernel would mask but still read."""
-    needed = -(-(window + len(batch.positions)) // page_size) + 1 if window else batch.table.shape[1]
-    if not window or needed >= batch.table.shape[1]:
+    """Returns the lengths and the page table without the pages before the window, which the kernel would still read."""
+    if not window:
+        return batch.lengths, batch.table
+    needed = ceil_div(window + len(batch.positions), page_size) + 1
+    if needed >= batch.table.shape[1]:
         return batch.lengths, batch.table
     skipped = jnp.maximum(batch.lengths - jnp.diff(batch.starts) - window + 1, 0) // page_size
     table = jnp.take_along_axis(batch.table, skipped[:, None] + jnp.arange(needed), 1, mode="clip")
@@ -104,8 +114,10 @@ class Blocks:
         return blocks
 
     def vmem_bytes(self, layer: Attention) -> int:
-        slots, itemsize = _Slots.of(layer), layer.dtype.itemsize
-        together, width = slots.together, slots.heads * slots.head_size
+        slots = _Slots.of(layer)
+        itemsize = layer.dtype.itemsize
+        together = slots.together
+        width = slots.heads * slots.head_size
         slot_rows = self.queries * slots.heads * slots.group
         keys_and_values = 2 * self.keys * 2 * together * width * itemsize  # two buffers
         queries_and_results = together * slot_rows * width * (4 * itemsize + 4)  # two buffers of each, and the sums
@@ -132,7 +144,8 @@ def _prompts_alone(batch: Batch) -> Batch:
 
 def _kernel(q: Array, cache: Array, batch: Batch, layer: Attention, target: Target, queries: int) -> Array:
     """Runs the kernel on q `[T, query heads, slot width]`, in blocks of up to `queries` tokens."""
-    page_size, vmem = cache.shape[1], vmem_bytes(target.device_kind)
+    page_size = cache.shape[1]
+    vmem = vmem_bytes(target.device_kind)
     blocks = Blocks.fitting(queries, layer, vmem)
     lengths, table = window_pages(batch, page_size, layer.window)
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
@@ -154,8 +167,9 @@ def _kernel(q: Array, cache: Array, batch: Batch, layer: Attention, target: Targ
 
 @partial(jax.jit, static_argnames=("layer", "target"))
 def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention, target: Target) -> Array:
-    """q `[T, heads, D]` gives `[T, heads, Dv]`. Its padding rows may come out as anything, NaN included."""
-    tokens, slots = len(q), _Slots.of(layer)
+    """Turns q `[T, heads, D]` into `[T, heads, Dv]`. Its padding rows may come out as anything, NaN included."""
+    tokens = len(q)
+    slots = _Slots.of(layer)
     own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
     group = layer.heads // layer.kv_heads
     q = q.reshape(tokens, layer.kv_heads, group, layer.key_size)

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optimum_tpu.graph.state import Batch
+from optimum_tpu.arithmetic import ceil_div
+from optimum_tpu.graph.batch import Batch
 
 _FEW_TOKENS = 16  # that are scattered together
 
 
 def _scatter(cache: Array, rows: Array, pages: Array, places: Array) -> Array:
-    """Drops the rows whose page is past the last one."""
+    """Writes each row to its page and place, and drops the rows whose page is past the last one."""
     places = jnp.where(pages < len(cache), places, jnp.arange(len(rows)))  # dropped rows must not share an index either
     return cache.at[pages, places].set(rows, mode="drop", unique_indices=True)
 
@@ -19,13 +20,14 @@ def _scatter(cache: Array, rows: Array, pages: Array, places: Array) -> Array:
 def write_by_token(cache: Array, rows: Array, batch: Batch) -> Array:
     places = batch.positions % cache.shape[1]
     if len(rows) == 1:  # a step's only token cannot be padding, so the old row need not be read
-        return lax.dynamic_update_slice(cache, rows[None], (batch.pages[0], places[0], *[0] * (rows.ndim - 1)))
+        corner = (batch.pages[0], places[0]) + (0,) * (rows.ndim - 1)
+        return lax.dynamic_update_slice(cache, rows[None], corner)
     return _scatter(cache, rows, batch.pages, places)
 
 
 @jax.jit
 def write_by_page(cache: Array, rows: Array, batch: Batch) -> Array:
-    """One write for each decoding sequence, and one for each page that a prompt's chunk touches."""
+    """Makes one write for each decoding sequence, and one for each page that a prompt's chunk touches."""
     if len(rows) <= _FEW_TOKENS:
         return write_by_token(cache, rows, batch)
     return _write_prompts(_write_decodes(cache, rows, batch), rows, batch)
@@ -40,7 +42,7 @@ def _write_decodes(cache: Array, rows: Array, batch: Batch) -> Array:
         few = (lax.dynamic_slice_in_dim(x, i * _FEW_TOKENS, _FEW_TOKENS) for x in (rows, pages, places))
         return _scatter(cache, *few)
 
-    return lax.fori_loop(0, (batch.decodes[0] + _FEW_TOKENS - 1) // _FEW_TOKENS, write, cache)
+    return lax.fori_loop(0, ceil_div(batch.decodes[0], _FEW_TOKENS), write, cache)
 
 
 def _write_prompts(cache: Array, rows: Array, batch: Batch) -> Array:
@@ -50,10 +52,12 @@ def _write_prompts(cache: Array, rows: Array, batch: Batch) -> Array:
 
     def write(state: tuple[Array, Array]) -> tuple[Array, Array]:
         token, cache = state
-        page, first = batch.pages[token], batch.positions[token] % size
+        page = batch.pages[token]
+        first = batch.positions[token] % size
         count = jnp.minimum(size - first, batch.starts[batch.owners[token] + 1] - token)
         new = lax.dynamic_slice_in_dim(padded, size + token - first, size)
         merged = jnp.where((places >= first) & (places < first + count), new, cache[page])
         return token + count, lax.dynamic_update_index_in_dim(cache, merged, page, 0)
 
-    return lax.while_loop(lambda state: state[0] < batch.starts[-1], write, (batch.decodes[0], cache))[1]
+    _, cache = lax.while_loop(lambda state: state[0] < batch.starts[-1], write, (batch.decodes[0], cache))
+    return cache

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-from optimum_tpu.graph.layers import GroupedProduct
 from optimum_tpu.kernels.experts.routing import first_rows
 from optimum_tpu.kernels.products import precision
 from optimum_tpu.kernels.tiles import tiles
@@ -18,13 +17,11 @@ from optimum_tpu.kernels.tiles import tiles
 NAME = "GPU kernel"
 
 
-def serves(layer: GroupedProduct) -> bool:
-    return True
-
-
 def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, block: tuple[int, int, int]) -> None:
+    """Computes `width` columns for one tile of `size` rows, `depth` inputs at a time."""
     size, depth, width = block
-    inputs, outputs = rows_ref.shape[1], out_ref.shape[1]
+    inputs = rows_ref.shape[1]
+    outputs = out_ref.shape[1]
     expert, first, count = (tiles_ref[i, pl.program_id(1)] for i in range(3))
     columns = pl.program_id(0) * width + jnp.arange(width)[None]
 
@@ -33,7 +30,8 @@ def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, blo
         offsets = jnp.arange(size)[:, None]
 
         def accumulate(i: Array, out: Array) -> Array:
-            across, down = i * depth + jnp.arange(depth)[None], i * depth + jnp.arange(depth)[:, None]
+            across = i * depth + jnp.arange(depth)[None]
+            down = i * depth + jnp.arange(depth)[:, None]
             x = plgpu.load(rows_ref.at[first + offsets, across], mask=(offsets < count) & (across < inputs), other=0)
             inside = (down < inputs) & (columns < outputs)
             weight = plgpu.load(weight_ref.at[expert * inputs + down, columns], mask=inside, other=0)

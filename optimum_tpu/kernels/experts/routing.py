@@ -11,13 +11,15 @@ def _order(ids: Array) -> Array:
     return jnp.argsort(ids.reshape(-1), stable=True)
 
 
-@partial(jax.jit, static_argnames="experts")
-def dispatch(x: Array, ids: Array, experts: int) -> Array:
+@jax.jit
+def dispatch(x: Array, ids: Array) -> Array:
+    """Turns x `[T, k, F]` into rows `[T * k, F]`, in the order of their experts, ids `[T, k]`."""
     return x[jnp.divmod(_order(ids), ids.shape[1])]
 
 
 @partial(jax.jit, static_argnames="experts")
 def combine(rows: Array, gates: Array, ids: Array, experts: int) -> Array:
+    """Returns `[T, F]`: the sum of each token's rows, times gates `[T, k]`."""
     places = jnp.zeros(ids.size, jnp.int32).at[_order(ids)].set(jnp.arange(ids.size), unique_indices=True)
     weighted = rows[places.reshape(ids.shape)].astype(jnp.float32) * gates[..., None]
     return jnp.where(ids[..., None] < experts, weighted, 0).sum(1).astype(rows.dtype)

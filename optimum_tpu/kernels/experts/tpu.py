@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from optimum_tpu.graph.layers import GroupedProduct
+from optimum_tpu.arithmetic import round_down
 from optimum_tpu.graph.splits import LANES
 from optimum_tpu.kernels.experts.routing import first_rows
 from optimum_tpu.kernels.products import precision
@@ -32,13 +32,9 @@ class Tiling(NamedTuple):
         return 2 * itemsize * (self.rows * self.inputs + self.inputs * self.outputs + result) + 4 * result
 
 
-def serves(layer: GroupedProduct) -> bool:
-    return True
-
-
 def _divisors(size: int, step: int, most: int) -> list[int]:
     """Lists the multiples of `step` that divide `size`, from `most` down. A size that has none is not cut."""
-    return [tile for tile in range(most - most % step, 0, -step) if size % tile == 0] or [size]
+    return [tile for tile in range(round_down(most, step), 0, -step) if size % tile == 0] or [size]
 
 
 def tiling(rows: int, weight_shape: tuple[int, ...], itemsize: int) -> Tiling:

@@ -11,9 +11,9 @@ from jax.sharding import AbstractMesh
 
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph.ir import Graph
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import AXIS
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
-from optimum_tpu.runtimes.protocol import Target
 from optimum_tpu.slices import Slice, require_a_block
 
 # libtpu must neither look for Google Cloud's metadata server nor claim the chips of the machine that it is on.

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def initialize(seat: Seat | None) -> None:
-    """With no seat, JAX asks the TPU VM's environment and metadata. That works with the TPU already open."""
+    """Starts `jax.distributed`. With no seat, JAX asks the TPU VM's environment and metadata, even once it is open."""
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     settings: dict[str, Any] = {"initialization_timeout": JOIN_SECONDS, "heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
     logger.info("Waiting up to %d s for the other hosts", JOIN_SECONDS)
@@ -40,10 +40,10 @@ def initialize(seat: Seat | None) -> None:
 
 
 def connect() -> Hosts:
-    """The first host listens until its followers are there. They learn the port and a password from JAX's store."""
+    """Connects the followers to the first host. They learn its port and their passwords from JAX's store."""
     seat = Seat(global_state.coordinator_address or "", global_state.num_processes, global_state.process_id)
     try:
-        hosts = Hosts(seat, {0: _call(seat)} if seat.index else _answer(seat))
+        hosts = Hosts(seat, {0: _connect_to_leader(seat)} if seat.index else _accept_followers(seat))
     except (OSError, jax.errors.JaxRuntimeError) as error:
         raise DeviceError(
             f"host {seat.index} cannot connect to the others through {seat.first_host}: {error}"
@@ -52,7 +52,7 @@ def connect() -> Hosts:
     return hosts
 
 
-def _answer(seat: Seat) -> dict[int, socket.socket]:
+def _accept_followers(seat: Seat) -> dict[int, socket.socket]:
     family, *_, address = socket.getaddrinfo(seat.first_host, 0, type=socket.SOCK_STREAM)[0]
     passwords = [secrets.token_hex() for _ in range(seat.count)]
     peers: dict[int, socket.socket] = {}
@@ -64,11 +64,12 @@ def _answer(seat: Seat) -> dict[int, socket.socket]:
             peer, _ = listener.accept()
             peer.settimeout(HEARTBEAT_SECONDS)
             with suppress(OSError, ValueError):  # a stranger, whose connection is dropped
-                peers[passwords.index(peer.recv(len(passwords[0]), socket.MSG_WAITALL).decode(), 1)] = peer
+                password = peer.recv(len(passwords[0]), socket.MSG_WAITALL).decode()
+                peers[passwords.index(password, 1)] = peer
     return peers
 
 
-def _call(seat: Seat) -> socket.socket:
+def _connect_to_leader(seat: Seat) -> socket.socket:
     store: Any = global_state.client
     port, passwords = json.loads(store.blocking_key_value_get(__name__, JOIN_SECONDS * 1000))
     peer = socket.create_connection((seat.first_host, port), JOIN_SECONDS)

@@ -21,7 +21,8 @@ _INSTALL = 'run `pip install -U "jax[tpu]"`, and in a notebook restart the kerne
 def open_jax(count: int | None) -> JaxRuntime:
     if jax.__version_info__ < MINIMUM_JAX:
         raise DeviceError(f"the JAX runtime needs jax 0.10 or later, and {jax.__version__} is installed: {_INSTALL}")
-    hosts, devices = join_hosts(), _devices()
+    hosts = join_hosts()
+    devices = _devices()
     if devices[0].platform == "gpu" and not find_spec("jax.experimental.pallas.triton"):
         raise DeviceError(f"a GPU needs jax below 0.12.2, and {jax.__version__} is installed: install the `cuda` extra")
     if count and count > len(devices):
@@ -37,7 +38,7 @@ def open_jax(count: int | None) -> JaxRuntime:
 
 @cache
 def join_hosts() -> Hosts | None:
-    """None on a single host. The others are looked for only once an open TPU has said that there are some."""
+    """Connects to the other hosts, if there are any. They are looked for only once an open TPU has said so."""
     if (seat := Seat.from_environment()) and not jax.distributed.is_initialized():
         cluster.initialize(seat)
     if len({device.process_index for device in _devices()}) == 1:

@@ -1,87 +1,98 @@
 """What each operator of the graph means in JAX."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optimum_tpu.graph.ir import POINTWISE, Node
+from optimum_tpu.graph.ir import Node
+from optimum_tpu.graph.ops import POINTWISE, Op
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.kernels.products import linear, precision
-from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.kernels.protocol import Target
 
 AXIS = "model"
-_SPELLED_DIFFERENTLY: dict[str, Callable[..., Array]] = {
-    "floor_divide": jnp.floor_divide,
-    "remainder": jnp.remainder,
-    "pow": jnp.power,
-    "maximum": lax.max,
-    "minimum": lax.min,
-    "round": jnp.round,
-    "sigmoid": lax.logistic,
-    "bitwise_right_shift": lax.shift_right_arithmetic,
+_SPELLED_DIFFERENTLY: dict[Op, Callable[..., Array]] = {
+    Op.FLOOR_DIVIDE: jnp.floor_divide,
+    Op.REMAINDER: jnp.remainder,
+    Op.POW: jnp.power,
+    Op.MAXIMUM: lax.max,
+    Op.MINIMUM: lax.min,
+    Op.ROUND: jnp.round,
+    Op.SIGMOID: lax.logistic,
+    Op.BITWISE_RIGHT_SHIFT: lax.shift_right_arithmetic,
 }
-_POINTWISE = {op: _SPELLED_DIFFERENTLY.get(op) or getattr(lax, op) for op in POINTWISE}
-_REDUCTIONS: dict[str, Callable[..., Array]] = {"sum": jnp.sum, "amax": jnp.max, "amin": jnp.min, "argmax": jnp.argmax}
+_POINTWISE = {op: _SPELLED_DIFFERENTLY.get(op) or getattr(lax, op.value) for op in POINTWISE}
+_REDUCTIONS: dict[Op, Callable[..., Array]] = {
+    Op.SUM: jnp.sum,
+    Op.AMAX: jnp.max,
+    Op.AMIN: jnp.min,
+    Op.ARGMAX: jnp.argmax,
+}
 
 
 def _expand(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
-def lower(target: Target, node: Node, *inputs: Array) -> Array:
-    op, shape, dtype, dim = node.op, node.shape, jax_dtype(node.dtype), node.attrs.get("dim", 0)
+def lower(target: Target, node: Node, *inputs: Any) -> Any:
+    op, shape, settings = node.op, node.shape, node.settings
+    dtype = jax_dtype(node.dtype)
     if op in _POINTWISE:
         return _POINTWISE[op](*(_expand(x, shape) for x in inputs))
     if op in _REDUCTIONS:
-        return _REDUCTIONS[op](inputs[0], axis=dim, keepdims=True).astype(dtype)
+        return _REDUCTIONS[op](inputs[0], axis=node.dim, keepdims=True).astype(dtype)
     if op in dispatch.OPERATORS:
         return dispatch.apply(target, node, *inputs)
     match op, inputs:
-        case "full", ():
-            return lax.full(shape, node.attrs["value"], dtype)
-        case "constant", ():
-            return jnp.asarray(np.array(node.attrs["values"], dtype).reshape(shape))
-        case "arange", ():
+        case Op.FULL, ():
+            return lax.full(shape, settings.value, dtype)
+        case Op.CONSTANT, ():
+            return jnp.asarray(np.array(settings.values, dtype).reshape(shape))
+        case Op.ARANGE, ():
             return lax.iota(dtype, shape[0])
-        case "cast", (x,):
+        case Op.CAST, (x,):
             return lax.convert_element_type(x, dtype)
-        case "where", _:
+        case Op.WHERE, _:
             return lax.select(*(_expand(x, shape) for x in inputs))
-        case "reshape", (x,):
+        case Op.RESHAPE, (x,):
             return lax.reshape(x, shape)
-        case "expand", (x,):
+        case Op.EXPAND, (x,):
             return _expand(x, shape)
-        case "permute", (x,):
-            return lax.transpose(x, node.attrs["dims"])
-        case "slice", (x,):
-            return lax.slice_in_dim(x, node.attrs["start"], node.attrs["stop"], node.attrs["step"], dim)
-        case "cat", _:
-            return lax.concatenate(inputs, dim)
-        case "overwrite", (x, rows):
+        case Op.PERMUTE, (x,):
+            return lax.transpose(x, settings.dims)
+        case Op.SLICE, (x,):
+            return lax.slice_in_dim(x, settings.start, settings.stop, settings.step, node.dim)
+        case Op.CAT, _:
+            return lax.concatenate(inputs, node.dim)
+        case Op.OVERWRITE, (x, rows):
             return lax.dynamic_update_slice_in_dim(x, rows, 0, 0)
-        case "cumsum", (x,):
-            return lax.cumsum(x, dim)
-        case "topk", (x,):
-            return jnp.moveaxis(lax.top_k(jnp.moveaxis(x, dim, -1), shape[dim])[1], -1, dim)
-        case "take", (x, index):
-            return jnp.take(x, index, dim, mode="clip")
-        case "gather", (x, index):
-            return jnp.take_along_axis(x, index, dim, mode="clip")
-        case "scatter", (x, index, source):
-            return jnp.put_along_axis(x, index, source, dim, inplace=False)
-        case "put", (x, values, *indices):
-            return x.at[tuple(indices)].set(values)
-        case "linear", (x, weight):
+        case Op.CUMSUM, (x,):
+            return lax.cumsum(x, node.dim)
+        case Op.TOPK, (x,):
+            _, indices = lax.top_k(jnp.moveaxis(x, node.dim, -1), shape[node.dim])
+            return jnp.moveaxis(indices, -1, node.dim)
+        case Op.TAKE, (x, index):
+            return jnp.take(x, index, node.dim, mode="clip")
+        case Op.GATHER, (x, index):
+            return jnp.take_along_axis(x, index, node.dim, mode="clip")
+        case Op.SCATTER, (x, index, source):
+            return jnp.put_along_axis(x, index, source, node.dim, inplace=False)
+        case Op.PUT, (x, values, *places):
+            return x.at[tuple(places)].set(values)
+        case Op.LINEAR, (x, weight):
             return linear(target.platform, x, weight, dtype)
-        case "matmul", (x, y):
+        case Op.MATMUL, (x, y):
             return jnp.matmul(x, y, precision=precision(x))
-        case "all_reduce", (x,):
+        case Op.ALL_REDUCE, (x,):
             return lax.psum(x, AXIS)
-        case "all_gather", (x,):
-            return lax.all_gather(x, AXIS, axis=dim, tiled=True)
-        case "all_to_all", (x,):
+        case Op.ALL_GATHER, (x,):
+            return lax.all_gather(x, AXIS, axis=node.dim, tiled=True)
+        case Op.ALL_TO_ALL, (x,):
             return lax.all_to_all(x, AXIS, 0, 1, tiled=True)
+        case Op.OUTPUT, (outputs,):
+            return outputs[settings.index]
     raise NotImplementedError(op)

@@ -7,15 +7,15 @@ from functools import partial
 import torch
 
 from optimum_tpu.graph.layers import GroupedProduct
-from optimum_tpu.graph.state import Attention
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.kernels import check, dispatch
-from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.kernels.protocol import Target
 
 _DECODE_AND_PREFILL = [(200, 201), (0, 1), (120, 161), (0, 17)]  # one chunk crosses into a new page
 
 
 def comparisons(target: Target) -> Iterator[tuple[str, Callable[[], float], float]]:
-    """A name, a function that gives the largest error, and the error that rounding explains."""
+    """Yields for each case a name, a function that gives the largest error, and the error that rounding explains."""
     platform = target.platform
     dtype, tolerance = (torch.float32, 1e-4) if platform == "cpu" else (torch.bfloat16, 5e-2)
     plain = Attention(heads=4, kv_heads=2, key_size=128, value_size=128, dtype=dtype, scale=128**-0.5)
@@ -28,6 +28,6 @@ def comparisons(target: Target) -> Iterator[tuple[str, Callable[[], float], floa
     }
     for name, layer in layers.items():
         measure = partial(check.attention_error, layer, target, _DECODE_AND_PREFILL, 64, 128)
-        yield f"{name} ({dispatch.layout(layer, platform).path})", measure, tolerance
+        yield f"{name} ({dispatch.kernel_name(layer, target)})", measure, tolerance
     product = GroupedProduct(6, 256, 384, 2, dtype, dtype, dtype)
     yield "experts", partial(check.experts_error, product, platform, 32), tolerance

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,14 @@ from optimum_tpu.errors import DeviceError
 
 
 def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
-    """Shares of the time from the first kernel to the last on one device: idle, and in the costliest kernels."""
-    on_cpu, options = jax.default_backend() == "cpu", jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.host_tracer_level = 0, int(on_cpu)
+    """Runs `work`, and returns the shares of one device's time that it is idle and in its costliest kernels.
+
+    The time runs from the first kernel to the last.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.host_tracer_level = 1 if on_cpu else 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             work()
@@ -23,11 +28,16 @@ def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
     events = sorted((event.start_ns, event.end_ns, event.name) for event in _kernels(data.planes, on_cpu))
     if not events:
         raise DeviceError("JAX's profiler saw no kernel on this device: run without --profile")
-    spent, idle, reached = Counter[str](), 0.0, events[0][0]
+    spent: dict[str, float] = defaultdict(float)
+    idle = 0.0
+    began = reached = events[0][0]
     for start, end, name in events:  # where kernels overlap, as a loop and its body do, the first has the time
-        spent[re.sub(r"[._]+\d+$", "", name)[:60]] += max(0, end - max(start, reached))
-        idle, reached = idle + max(0, start - reached), max(reached, end)
-    return {name: time / (reached - events[0][0]) for name, time in [("idle", idle), *spent.most_common(top)]}
+        kind = re.sub(r"[._]+\d+$", "", name)[:60]
+        spent[kind] += max(0, end - max(start, reached))
+        idle += max(0, start - reached)
+        reached = max(reached, end)
+    costliest = sorted(spent.items(), key=lambda item: -item[1])[:top]
+    return {name: time / (reached - began) for name, time in [("idle", idle), *costliest]}
 
 
 def _kernels(planes: Any, on_cpu: bool) -> list[Any]:

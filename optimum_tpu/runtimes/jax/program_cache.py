@@ -11,7 +11,7 @@ from optimum_tpu import disk_cache
 
 @dataclass(frozen=True)
 class _Entries:
-    """JAX's own store has no checksum, writes in place and never replaces a file, so a damaged entry would stay."""
+    """Replaces JAX's store, which has no checksum, writes in place and never replaces a damaged entry."""
 
     _path: Path
 
@@ -23,7 +23,7 @@ class _Entries:
 
 
 def keep_programs() -> None:
-    """A cache that the process has already set up is left as it is."""
+    """Sets up the cache of compiled programs, unless the process already has one."""
     if not jax.config.values["jax_compilation_cache_dir"] and (folder := disk_cache.folder("jax")):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -32,7 +32,7 @@ def keep_programs() -> None:
 
 
 def keep_programs_on_every_host() -> None:
-    """JAX lets only process 0 write, but each host has its own disk, and one that compiles holds up all the others.
+    """Lets every host write, where JAX lets only process 0: each has its own disk, and one that compiles holds up all.
 
     Call this once the devices are open. From then on JAX needs the number only if the hosts share their compilations.
     """

@@ -13,11 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import KernelLayer
-from optimum_tpu.graph.state import Attention, Layout
+from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.state import StateSpec
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import AXIS, lower
-from optimum_tpu.runtimes.protocol import Program, Target
+from optimum_tpu.runtimes.protocol import Program
 
 
 def _put(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
@@ -36,7 +38,9 @@ class JaxRuntime:
         """Programs are built for the mesh's devices. An `AbstractMesh` has none, and so needs a `target`."""
         self.mesh = mesh
         self.devices: int = mesh.size
-        self.platform, self.device_kind = target or Target(mesh.devices[0].platform, mesh.devices[0].device_kind)
+        self.target = target or Target(mesh.devices[0].platform, mesh.devices[0].device_kind)
+        self.platform = self.target.platform
+        self.device_kind = self.target.device_kind
         self._whole = NamedSharding(self.mesh, PartitionSpec())
         self._split = NamedSharding(self.mesh, PartitionSpec(AXIS)) if self.devices > 1 else self._whole
         self._fences: list[jax.Array] = []
@@ -47,22 +51,18 @@ class JaxRuntime:
         reports = (device.memory_stats() for device in self.mesh.local_devices)
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
-    def path(self, layer: KernelLayer) -> str:
-        return dispatch.path_of(layer, self.platform).NAME
+    def kernel_name(self, layer: KernelLayer) -> str:
+        return dispatch.kernel_name(layer, self.target)
 
-    def layout(self, layer: Attention) -> Layout:
-        return dispatch.layout(layer, self.platform)
+    def state(self, layer: MixingLayer) -> StateSpec:
+        return dispatch.mixer_of(layer, self.target).state(layer)
 
     def place(self, node: Node, value: Callable[[int], torch.Tensor]) -> jax.Array:
-        shards = []
-        for index, device in enumerate(self.mesh.devices):
-            if device.process_index == jax.process_index():
-                # A CPU device adopts the memory that it is given, which must not be a file's or a live module's.
-                tensor = (
-                    value(index).to(memory_format=torch.contiguous_format, copy=self.platform == "cpu").contiguous()
-                )
-                host = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-                shards.append(jax.device_put(host.numpy().view(jax_dtype(node.dtype)), device))
+        shards = [
+            jax.device_put(self._to_numpy(value(index), node), device)
+            for index, device in enumerate(self.mesh.devices)
+            if device.process_index == jax.process_index()
+        ]
         struct = self._struct(node)
         return jax.make_array_from_single_device_arrays(struct.shape, struct.sharding, shards).block_until_ready()
 
@@ -87,11 +87,13 @@ class JaxRuntime:
 
     def traced(self, graph: Graph) -> jax.stages.Traced:
         def step(*arguments: jax.Array) -> list[jax.Array]:
-            return graph.run(partial(lower, Target(self.platform, self.device_kind)), arguments)
+            return graph.run(partial(lower, self.target), arguments)
 
-        inputs, outputs = ([self._struct(node) for node in nodes] for nodes in (graph.inputs, graph.outputs))
-        in_specs, out_specs = ([x.sharding.spec for x in structs] for structs in (inputs, outputs))
-        step = jax.shard_map(step, mesh=self.mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
+        inputs = [self._struct(node) for node in graph.inputs]
+        outputs = [self._struct(node) for node in graph.outputs]
+        in_specs = tuple(x.sharding.spec for x in inputs)
+        out_specs = [x.sharding.spec for x in outputs]
+        step = jax.shard_map(step, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
         donated = [graph.inputs.index(node) for node in graph.donated]
         return jax.jit(step, donate_argnums=donated, out_shardings=[x.sharding for x in outputs]).trace(*inputs)
 
@@ -101,7 +103,14 @@ class JaxRuntime:
     def read(self, array: jax.Array) -> np.ndarray:
         return np.asarray(array)
 
+    def _to_numpy(self, tensor: torch.Tensor, node: Node) -> np.ndarray:
+        # A CPU device adopts the memory that it is given, which must not be a file's or a live module's.
+        tensor = tensor.to(memory_format=torch.contiguous_format, copy=self.platform == "cpu").contiguous()
+        if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+            tensor = tensor.view(torch.int16)
+        return tensor.numpy().view(jax_dtype(node.dtype))
+
     def _struct(self, node: Node) -> jax.ShapeDtypeStruct:
         sharding = self._split if node.per_device else self._whole
-        shape = node.shape if sharding is self._whole else node.resized(0, node.shape[0] * self.devices)
+        shape = node.shape if sharding is self._whole else node.type.resized(0, node.shape[0] * self.devices).shape
         return jax.ShapeDtypeStruct(shape, jax_dtype(node.dtype), sharding=sharding)

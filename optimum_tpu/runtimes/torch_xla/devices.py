@@ -9,8 +9,8 @@ from torch_xla import _XLAC
 
 from optimum_tpu import disk_cache
 from optimum_tpu.errors import DeviceError, UnsupportedError
+from optimum_tpu.kernels.protocol import Platform
 from optimum_tpu.runtimes import hardware
-from optimum_tpu.runtimes.protocol import Platform
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 from optimum_tpu.runtimes.torch_xla.runtime import TorchXlaRuntime
 
@@ -49,7 +49,7 @@ def _open(platform: Platform) -> int:
 
 
 def _mesh(count: int | None, total: int) -> Mesh:
-    """SPMD is a mode of the whole process. It is switched on only while no tensor of the caller's would be moved."""
+    """Chooses the mesh. SPMD is a mode of the whole process, so it is switched on only if the caller has no tensor."""
     if not xr.is_spmd() and (total == 1 or _XLAC._xla_get_spmd_config_is_locked()):
         if count and count > 1:
             raise DeviceError(f"tensor_parallel is {count}, but this process uses one device at a time: {_SPMD_FIRST}")
@@ -64,7 +64,7 @@ def _mesh(count: int | None, total: int) -> Mesh:
 
 
 def _keep_programs() -> None:
-    """A cache that the process has already set up is left as it is."""
+    """Sets up the cache of compiled programs, unless the process already has one."""
     if "XLA_PERSISTENT_CACHE_PATH" in os.environ or _XLAC._xla_computation_cache_is_initialized():
         return
     if folder := disk_cache.folder("torch_xla"):

@@ -12,24 +12,25 @@ from jaxlib import _jax
 from torch_xla._internal.jax_workarounds import jax_env_context
 
 from optimum_tpu.graph.ir import Node
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import lower
-from optimum_tpu.runtimes.protocol import Target
 
 KERNELS = (
     dispatch.OPERATORS
-    | {"linear", "matmul"}  # torch_xla's take their precision from the process, and give no choice of result type
-    | {"amax", "amin", "argmax"}  # torch_xla's pass over NaN, and never give an infinity that is all there is
-    | {"floor_divide"}  # torch_xla's divides integers as floats
+    | {Op.LINEAR, Op.MATMUL}  # torch_xla's take their precision from the process, and give no choice of result type
+    | {Op.AMAX, Op.AMIN, Op.ARGMAX}  # torch_xla's pass over NaN, and never give an infinity that is all there is
+    | {Op.FLOOR_DIVIDE}  # torch_xla's divides integers as floats
 )
 _ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int32: "i32", torch.bool: "i1"}
 
 
 def kernel(target: Target, node: Node) -> bytes:
-    """A serialized module that computes one of `KERNELS`."""
+    """Returns a serialized module that computes one of `KERNELS`."""
     structs = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in node.inputs]
-    several_rows = target.platform == "cpu" and node.op == "linear" and prod(node.shape[:-1]) > 1
+    several_rows = target.platform == "cpu" and node.op is Op.LINEAR and prod(node.shape[:-1]) > 1
     function = partial(_cpu_linear, node) if several_rows else partial(lower, target, node)
     # As for export, because the libtpu that torch_xla pins cannot read the newest form of this JAX's TPU kernels.
     older_form = LoweringParameters(for_export=True)
@@ -41,21 +42,29 @@ def kernel(target: Target, node: Node) -> bytes:
 
 
 def _cpu_linear(node: Node, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Without the barriers, torch_xla's XLA would transpose the weight at every step, which is five times slower."""
+    """Multiplies between barriers, or torch_xla's XLA would transpose the weight at every step: five times slower."""
     rows = lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
     product = lax.dot_general(weight.astype(x.dtype), rows, (((1,), (1,)), ((), ())), None, "float32")
     return lax.optimization_barrier(product).T.astype(jax_dtype(node.dtype)).reshape(node.shape)
 
 
+def _tensor_type(node: Node) -> str:
+    return f"tensor<{'x'.join(map(str, node.shape))}x{_ELEMENTS[node.dtype]}>"
+
+
 def collective(node: Node, groups: list[list[int]]) -> bytes:
-    """torch_xla's all-gather adds a token to the data, which spreads NaN, and its all-to-all is not for SPMD."""
-    before, after = (f"tensor<{'x'.join(map(str, x.shape))}x{_ELEMENTS[x.dtype]}>" for x in (node.inputs[0], node))
-    if node.op == "all_gather":
-        settings = f"all_gather_dim = {node.attrs['dim']}, use_global_device_ids"
+    """Returns a serialized module for an all-gather or an all-to-all.
+
+    torch_xla's own all-gather adds a token to the data, which spreads NaN, and its all-to-all is not for SPMD.
+    """
+    before = _tensor_type(node.input("x"))
+    after = _tensor_type(node)
+    if node.op is Op.ALL_GATHER:
+        settings = f"all_gather_dim = {node.dim}, use_global_device_ids"
     else:
         settings = f"split_dimension = 0, concat_dimension = 1, split_count = {len(groups[0])}"
     text = f"""func.func @main(%x: {before}) -> {after} {{
-      %y = "stablehlo.{node.op}"(%x) {{
+      %y = "stablehlo.{node.op.value}"(%x) {{
         {settings},
         replica_groups = dense<{groups}> : tensor<{len(groups)}x{len(groups[0])}xi64>,
         channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>

@@ -25,12 +25,13 @@ class Mesh:
         return np.arange(self.total).reshape(-1, self.devices).tolist()
 
     def shape(self, node: Node) -> tuple[int, ...]:
-        return node.resized(0, node.shape[0] * self.total) if self._is_split(node) else node.shape
+        return node.type.resized(0, node.shape[0] * self.total).shape if self._is_split(node) else node.shape
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Tensor:
         if not self.spmd:
             return _XLAC._xla_tensors_from_aten([value(0)], [str(torch_xla.device())])[0]
-        shards = [value(device) for device in range(self.devices if self._is_split(node) else 1)]
+        distinct = self.devices if self._is_split(node) else 1
+        shards = [value(device) for device in range(distinct)]
         shards *= self.total // len(shards)
         return _XLAC._global_tensor_from_cpu_shards(shards, self._sharding(node), self.shape(node))
 
@@ -38,14 +39,14 @@ class Mesh:
         return self.place(node, lambda device: whole.chunk(self.devices)[device] if self._is_split(node) else whole)
 
     def enter(self, node: Node, whole: Tensor) -> Tensor:
-        """One device's share. `enable_manual_sharding` would want the data, which a placeholder does not have."""
+        """Returns one device's share. `enable_manual_sharding` would want the data, which a placeholder lacks."""
         if not self.spmd:
             return whole
         _XLAC._xla_annotate_custom_sharding(whole, self._sharding(node))
         return _XLAC._spmd_full_to_shard_shape(whole)
 
     def leave(self, node: Node, share: Tensor) -> Tensor:
-        """The whole array, as a tensor of its own: torch_xla drops an output that is an input or another output."""
+        """Returns the whole array as a new tensor: torch_xla drops an output that is an input or another output."""
         share = share.expand(node.shape)
         if not self.spmd:
             return share

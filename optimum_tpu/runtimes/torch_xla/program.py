@@ -15,7 +15,8 @@ from torch_xla.experimental import eager_mode_context
 
 from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import Graph
-from optimum_tpu.runtimes.protocol import Target
+from optimum_tpu.graph.ops import Op
+from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.torch_xla.lowering import Lowering
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 
@@ -24,8 +25,10 @@ _TRACING = threading.Lock()  # the settings below are the whole process's
 
 class TracedProgram:
     def __init__(self, graph: Graph, target: Target, mesh: Mesh) -> None:
-        self._target, self._mesh, self._donated = target, mesh, len(graph.donated)
-        constants = tuple(node for node in graph.body if node.op == "constant")
+        self._target = target
+        self._mesh = mesh
+        self._donated = len(graph.donated)
+        constants = tuple(graph.find(Op.CONSTANT))
         self._constants = [mesh.upload(node, evaluate(node)) for node in constants]
         self._graph = replace(graph, inputs=graph.inputs + constants)
         self._compile()
@@ -75,6 +78,8 @@ def _trace(graph: Graph, target: Target, mesh: Mesh) -> tuple[list[Tensor], list
     for node in graph.donated:
         _XLAC._set_buffer_donation(inputs[graph.inputs.index(node)], True)
     shares = graph.run(Lowering(target, mesh), map(mesh.enter, graph.inputs, inputs))
-    outputs, kept = list(map(mesh.leave, graph.outputs, shares)), len(graph.outputs) - len(graph.donated)
+    outputs = list(map(mesh.leave, graph.outputs, shares))
+    kept = len(graph.outputs) - len(graph.donated)
     outputs = outputs[kept:] + outputs[:kept]  # XLA hands donated buffers to the outputs of their size, in order
-    return outputs, [places[tensor_id] for tensor_id in _XLAC._get_tensors_xla_device_data_node(outputs)[0]]
+    tensor_ids, _ = _XLAC._get_tensors_xla_device_data_node(outputs)
+    return outputs, [places[tensor_id] for tensor_id in tensor_ids]

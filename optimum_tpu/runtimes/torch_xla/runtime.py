@@ -13,9 +13,11 @@ from torch_xla._internal.jax_workarounds import jax_env_context
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import KernelLayer
-from optimum_tpu.graph.state import Attention, Layout
+from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.state import StateSpec
 from optimum_tpu.kernels import dispatch
-from optimum_tpu.runtimes.protocol import Platform, Program, Target
+from optimum_tpu.kernels.protocol import Platform, Target
+from optimum_tpu.runtimes.protocol import Program
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
 from optimum_tpu.runtimes.torch_xla.program import TracedProgram
 
@@ -24,11 +26,17 @@ class TorchXlaRuntime:
     name = "torch_xla"
 
     def __init__(self, platform: Platform, mesh: Mesh) -> None:
-        self.platform, self.mesh, self.devices = platform, mesh, mesh.devices
+        self.platform = platform
+        self.mesh = mesh
+        self.devices = mesh.devices
 
     @property
     def device_kind(self) -> str:
         return "cpu" if self.platform == "cpu" else _chips()[0].device_kind
+
+    @property
+    def target(self) -> Target:
+        return Target(self.platform, self.device_kind)
 
     def free_bytes(self) -> int:
         if self.platform == "cpu":
@@ -36,11 +44,11 @@ class TorchXlaRuntime:
         reports = (chip.memory_stats() for chip in _chips())
         return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
 
-    def path(self, layer: KernelLayer) -> str:
-        return dispatch.path_of(layer, self.platform).NAME
+    def kernel_name(self, layer: KernelLayer) -> str:
+        return dispatch.kernel_name(layer, self.target)
 
-    def layout(self, layer: Attention) -> Layout:
-        return dispatch.layout(layer, self.platform)
+    def state(self, layer: MixingLayer) -> StateSpec:
+        return dispatch.mixer_of(layer, self.target).state(layer)
 
     def place(self, node: Node, value: Callable[[int], Tensor]) -> Tensor:
         return self.mesh.place(node, value)
@@ -49,17 +57,17 @@ class TorchXlaRuntime:
         return self.mesh.upload(node, torch.tensor(value))
 
     def compile(self, graph: Graph, autotune: bool = True) -> Program:
-        return TracedProgram(graph, Target(self.platform, self.device_kind), self.mesh)
+        return TracedProgram(graph, self.target, self.mesh)
 
     def start_read(self, array: Tensor) -> None:
-        """torch_xla copies only when it is waited for."""
+        """Does nothing: torch_xla copies only when it is waited for."""
 
     def read(self, array: Tensor) -> np.ndarray:
         return array.cpu().numpy()
 
 
 def _chips() -> list[Any]:
-    """Under SPMD, torch_xla tells neither a chip's kind nor its memory. JAX reads both from the same libtpu."""
+    """Returns the chips as JAX sees them, since under SPMD torch_xla tells neither a chip's kind nor its memory."""
     try:
         with jax_env_context():
             return jax.local_devices(backend="tpu")

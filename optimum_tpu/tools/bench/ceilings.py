@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from optimum_tpu.graph.state import Attention
+from optimum_tpu.graph.mixing import Attention
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.loading.blueprint import Blueprint
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.jobs import Job
@@ -12,19 +13,25 @@ from optimum_tpu.tools.bench.jobs import Job
 
 class Ceilings:
     def __init__(self, blueprint: Blueprint, rates: Rates) -> None:
-        self._blueprint, self._rates = blueprint, rates
-        parts, positions = blueprint.parts, np.arange(blueprint.limits.max_total_tokens + 1)
+        self._blueprint = blueprint
+        self._rates = rates
+        parts = blueprint.parts
+        positions = np.arange(blueprint.limits.max_total_tokens + 1)
+        layers = Counter(node.settings for node in parts.layers.find(Op.MIX) if isinstance(node.settings, Attention))
         flops = np.sign(positions) * parts.token_flops
-        for layer, count in Counter(Attention.of(x) for x in parts.layers.body if x.op == "attention").items():
+        for layer, count in layers.items():
             seen = positions.clip(max=layer.window or layer.chunk or len(positions))
             flops += count * 2.0 * layer.heads * (layer.key_size + layer.value_size) * seen
         self._flops = flops.cumsum()  # of a sequence of each length
 
     def generation(self, job: Job) -> float:
-        """If one step takes all the prompts, and each later one a token of every sequence that is left."""
-        prompts, outputs = np.array(job.prompts), np.array(job.outputs)
+        """Returns the ceiling if one step takes all the prompts, and each later one a token of each sequence left."""
+        prompts = np.array(job.prompts)
+        outputs = np.array(job.outputs)
         lengths = (prompts[outputs > step] + step for step in range(1, outputs.max()))
-        return outputs.sum() / (self._seconds(0 * prompts, prompts) + sum(self._seconds(x - 1, x) for x in lengths))
+        prefill = self._seconds(np.zeros_like(prompts), prompts)
+        decode = sum(self._seconds(x - 1, x) for x in lengths)
+        return outputs.sum() / (prefill + decode)
 
     def decode(self, sequences: int, context: int) -> float:
         lengths = np.full(sequences, context)

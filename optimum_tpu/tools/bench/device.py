@@ -10,13 +10,14 @@ from optimum_tpu.api.auto import AutoModelForCausalLM
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.runtimes.protocol import Array, Runtime
 from optimum_tpu.tools.bench.shapes import shape_config
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one device."""
+    """What one device can do."""
 
     bytes_per_second: float  # read and written, in a copy
     flops_per_second: float
@@ -24,27 +25,27 @@ class Rates:
     @classmethod
     def measure(cls, runtime: Runtime, dtype: torch.dtype) -> "Rates":
         size = 2048 if runtime.platform == "cpu" else 8192
-        x, long = b.placeholder("x", (size, size), dtype), b.placeholder("long", (8 * size, size), torch.float32)
-        weight = b.placeholder("weight", x.shape, dtype)
-        copy, product = (
-            _seconds(runtime, b.pointwise("neg", long), long),
-            _seconds(runtime, b.linear(x, weight), x, weight),
-        )
-        return cls(2 * long.nbytes() / copy, 2 * size**3 / product)
+        long = b.placeholder("long", (8 * size, size), torch.float32)
+        copy_seconds = _seconds(runtime, b.pointwise(Op.NEG, long), long)
+        x = b.placeholder("x", (size, size), dtype)
+        weight = b.placeholder("weight", (size, size), dtype)
+        product_seconds = _seconds(runtime, b.linear(x, weight), x, weight)
+        return cls(2 * long.nbytes / copy_seconds, 2 * size**3 / product_seconds)
 
 
 def _seconds(runtime: Runtime, result: Node, *inputs: Node) -> float:
-    """The best of a few bursts, in which each result is the next call's first input."""
+    """Times a call, as the best of a few bursts in which each result is the next call's first input."""
 
     def random(x: Node) -> Array:
-        """Random values draw the most power. They are scaled to survive many products."""
+        """Places random values, which draw the most power. They are scaled to survive many products."""
         rows = torch.randn(x.shape[1], x.shape[1]) / x.shape[1] ** 0.5
         return runtime.place(x, lambda _: rows.to(x.dtype).repeat(x.shape[0] // len(rows), 1))
 
     value, *others = map(random, inputs)
     program = runtime.compile(Graph(inputs, (result,), () if others else inputs))
     corner = runtime.compile(Graph(inputs[:1], (b.cast(b.narrow(inputs[0], 0, 0, 1), torch.float32),)))
-    times, burst = [], 3 if runtime.platform == "cpu" else 20
+    burst = 3 if runtime.platform == "cpu" else 20
+    times = []
     for _ in range(4):
         started = time.perf_counter()
         for _ in range(burst):
@@ -55,7 +56,7 @@ def _seconds(runtime: Runtime, result: Node, *inputs: Node) -> float:
 
 
 def check_parity(runtime: Runtime) -> None:
-    """Greedy tokens of a small Llama in float32 must equal transformers', over a batch with chunked prefill."""
+    """Raises unless a small Llama's greedy tokens in float32 equal transformers', over a batch with chunked prefill."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 1000}
     config = shape_config("llama-8b", **sizes, num_attention_heads=8, num_key_value_heads=2, initializer_range=0.08)
     with torch.random.fork_rng(devices=[]):

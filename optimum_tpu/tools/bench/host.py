@@ -9,7 +9,7 @@ from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.executor.executor import pack
+from optimum_tpu.executor.packing import pack
 
 _SEQUENCES = 32
 
@@ -23,9 +23,10 @@ def steps_per_second(limits: Limits, length: int, waiting: int) -> float:
     times = []
     for _ in range(500):
         started = time.perf_counter()
-        chunks = scheduler.schedule()
-        pack(chunks, limits, sum(chunk.stop - chunk.start for chunk in chunks))
-        for chunk in chunks:
+        step = scheduler.schedule()
+        assert step
+        pack(step, limits, step.tokens, drawn_rows={})
+        for chunk in step.chunks:
             chunk.sequence.tokens.append(0)
         times.append(time.perf_counter() - started)
     return 1 / float(np.percentile(times, 10))  # a low one, since the machine's noise only adds

@@ -1,0 +1,73 @@
+"""What the scheduler hands to an executor, and what comes back."""
+
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.request import Token
+from optimum_tpu.engine.sequence import Sequence
+
+# The sequences whose next token is wanted, each with its `Constraint.allowed()`.
+Draws = Mapping[Sequence, np.ndarray | None]
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that run in one step: positions `start` to `stop`."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    is_last: bool  # it reaches the sequence's end, so the next token follows from it
+
+
+class Slots(NamedTuple):
+    """For each chunk, where its sequence's own state lies before the step, and where it goes."""
+
+    read: list[int]
+    write: list[int]
+
+
+@dataclass(frozen=True)
+class Step:
+    chunks: list[Chunk]  # one for each sequence, oldest first
+    tokens: int  # in all the chunks
+    admitted: list[Sequence]  # those that start to run, for the first time or after a preemption
+    pages: list[array]  # of each chunk's sequence. They hold only until the next step is scheduled.
+    slots: Slots | None  # if any layer keeps a state for each sequence
+
+
+@dataclass(frozen=True)
+class StepResult:
+    # Any number of new tokens for each of the draws. None stands for one that could not be chosen.
+    tokens: dict[Sequence, list[Token | None]] = field(default_factory=dict)
+    # One entry for each of the sequence's `unscored` positions that the step ran, in order.
+    prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
+    logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)
+
+
+class Executor(Protocol):
+    """Runs steps. It reads the sequences, and never changes them."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def compilations(self) -> int: ...
+
+    def compile_all(self) -> None:
+        """Compiles every program that any step can need."""
+
+    def forward(self, step: Step) -> None:
+        """Starts the layers, and does not wait. A chunk may end in a token of the last `sample` that is unread."""
+
+    def sample(self, step: Step, draws: Draws) -> Callable[[], StepResult]:
+        """Starts to choose tokens after the last `forward`, and returns the function that waits for them."""
+
+    def reset(self) -> None:
+        """Drops all state on the devices, after a step that failed."""
+
+    def close(self) -> None: ...

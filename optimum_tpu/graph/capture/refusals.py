@@ -1,0 +1,63 @@
+"""Says why a model cannot be captured, in terms of what kind of model it is, and what to use instead."""
+
+import inspect
+import traceback
+from typing import Any
+
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from optimum_tpu.errors import UnsupportedError
+
+_STATE_ARGUMENTS = ("state", "cache_params")  # under which transformers' recurrent models take theirs
+_WAY_OUT = "Run it with transformers, or choose a verified type from the manual's Architectures page"
+
+
+def refusal(module: Any, error: Exception) -> UnsupportedError:
+    """Returns the error for a module whose capture failed with `error`."""
+    reason, detail = _reason(module, error)
+    return UnsupportedError(f"{type(module).__name__} cannot be run correctly: {reason} ({detail}). {_WAY_OUT}")
+
+
+def _reason(module: Any, error: Exception) -> tuple[str, str]:
+    """Returns what a user can recognise, and where in the model it shows."""
+    if layer := _recurrent_layer(module):  # tracing often stops on the way to it, at some operator of no interest
+        return "it has recurrent or convolutional layers, whose state the cache does not keep", layer
+    detail = _detail(error)
+    if _is_encoder(module.config.model_type):
+        return "it is an encoder like BERT, made to read text and not to continue it", detail
+    if "to attention, which the kernels do not apply" in detail:
+        return "its attention is sparse or biased in a way that the kernels do not apply", detail
+    if "outside transformers' attention interface" in detail or not _uses_attention_interface(module):
+        return "its attention is written by hand, and not through transformers' attention interface", detail
+    return "one of its layers does something that the engine cannot", detail
+
+
+def _recurrent_layer(module: Any) -> str | None:
+    for name, layer in module.get_decoder().named_modules():
+        if isinstance(layer, nn.Conv1d):
+            return name
+    layer_types = list(getattr(module.config.get_text_config(), "layer_types", None) or ())
+    if "linear_attention" in layer_types:
+        return f"the linear attention of layer {layer_types.index('linear_attention')}"
+    arguments = inspect.signature(module.forward).parameters
+    return next((f"its forward pass takes `{name}`" for name in _STATE_ARGUMENTS if name in arguments), None)
+
+
+def _uses_attention_interface(module: Any) -> bool:
+    check = getattr(module, "_can_set_attn_implementation", None)
+    return check is None or check()
+
+
+def _is_encoder(model_type: str) -> bool:
+    fills_masks = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return fills_masks and model_type not in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+
+def _detail(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    layers = [type(owner).__name__ for owner in owners if isinstance(owner, nn.Module)]
+    first_line = str(error).strip().partition("\n")[0][:160]
+    return f"{layers[-1] if layers else 'its forward pass'} cannot be traced: {type(error).__name__}: {first_line}"

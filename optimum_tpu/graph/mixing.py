@@ -1,0 +1,77 @@
+"""The layers in which tokens meet. Each is the settings of an `Op.MIX` node, and a `Mixer` computes it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from optimum_tpu.graph import splits
+from optimum_tpu.graph.splits import Part, Split
+from optimum_tpu.graph.tensors import dtype_name
+
+
+class LayerShare(NamedTuple):
+    """What each device computes of a layer, and from which parts of its inputs."""
+
+    layer: "MixingLayer"
+    inputs: tuple[Part, ...]
+    result: Part
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixingLayer(ABC):
+    """A layer that keeps a state between steps. Its result, and each input that varies, has the tokens first."""
+
+    tuned: bool = True  # whether a tuned kernel may serve it
+    writes: bool = True  # False if an earlier layer keeps the same state, and has already written this step's
+
+    # The inputs that alone determine the state, if there are such. Layers that agree in them share one state.
+    stored_inputs: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    @abstractmethod
+    def input_names(self) -> tuple[str, ...]: ...
+
+    def share(self, devices: int) -> LayerShare:
+        """Divides the layer among devices. By default each computes the whole."""
+        return LayerShare(self, (None,) * len(self.input_names), None)
+
+
+@dataclass(frozen=True)
+class Attention(MixingLayer):
+    """q `[T, heads, key_size]`, k `[T, kv_heads, key_size]` and v `[T, kv_heads, value_size]`, and sinks `[heads]`."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    scale: float
+    softcap: float | None = None
+    window: int | None = None  # a token sees this many tokens, itself included
+    chunk: int | None = None  # or only the tokens in its own chunk of this size
+    sinks: bool = False
+    reads: bool = True  # False only fills the cache, and gives zeros
+
+    stored_inputs = ("k", "v")
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("q", "k", "v", "sinks") if self.sinks else ("q", "k", "v")
+
+    def share(self, devices: int) -> LayerShare:
+        """Gives each device its own heads."""
+        query_heads, kv_heads = splits.heads(self.heads, self.kv_heads, devices)
+        queries = Split.of(1, query_heads)
+        keys = Split.of(1, kv_heads)
+        parts = {"q": queries, "k": keys, "v": keys, "sinks": Split.of(0, query_heads)}
+        local = replace(self, heads=queries.size, kv_heads=keys.size)
+        return LayerShare(local, tuple(parts[name] for name in self.input_names), queries)
+
+    def __str__(self) -> str:
+        traits = [f"{self.heads} heads of {self.key_size}", f"{self.kv_heads} cached", dtype_name(self.dtype)]
+        traits += [f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(self, name))]
+        if self.sinks:
+            traits.append("sinks")
+        return f"attention ({', '.join(traits)})"

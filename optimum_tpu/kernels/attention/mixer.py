@@ -1,0 +1,71 @@
+"""Attention as a `Mixer`: it writes a step's keys and values into their pages, and then reads the pages."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from optimum_tpu.graph.batch import Batch
+from optimum_tpu.graph.mixing import Attention
+from optimum_tpu.graph.state import AllTokens, ArraySpec, StateSpec
+from optimum_tpu.kernels.attention import portable, writes
+from optimum_tpu.kernels.protocol import State, Target
+
+
+class Path(Protocol):
+    """One of the modules `portable`, `gpu` and `tpu`."""
+
+    NAME: str
+
+    def serves(self, layer: Attention) -> bool: ...
+
+    def row_shape(self, layer: Attention) -> tuple[int, ...]:
+        """Returns the shape of one token's keys and values in the cache."""
+
+    def rows(self, k: Array, v: Array, layer: Attention) -> Array:
+        """Puts each token's keys and values into that shape."""
+
+    def attend(self, q: Array, cache: Array, batch: Batch, sinks: Any, layer: Attention, target: Target) -> Array: ...
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    path: Path
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return self.path.NAME
+
+    def serves(self, layer: Attention) -> bool:
+        return self.path.serves(layer)
+
+    def state(self, layer: Attention) -> StateSpec:
+        # On a CPU, XLA would convert all of a 16-bit cache to float32 and back for every write.
+        dtype = torch.float32 if self.target.platform == "cpu" else layer.dtype
+        return StateSpec(AllTokens(), (ArraySpec(self.path.row_shape(layer), dtype),))
+
+    def apply(self, layer: Attention, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:
+        (cache,) = state
+        q = inputs["q"]
+        if layer.writes:
+            cache = self.write(layer, cache, inputs["k"], inputs["v"], batch)
+        if not layer.reads:
+            return jnp.zeros((len(q), layer.heads, layer.value_size), q.dtype), (cache,)
+        return self.path.attend(q, cache, batch, inputs.get("sinks"), layer, self.target), (cache,)
+
+    def write(self, layer: Attention, cache: Array, k: Array, v: Array, batch: Batch) -> Array:
+        # A TPU scatters one row after another. The other platforms scatter as fast as they copy.
+        write = writes.write_by_page if self.target.platform == "tpu" else writes.write_by_token
+        return write(cache, self.path.rows(k, v, layer).astype(cache.dtype), batch)
+
+
+def attention_mixers(layer: Attention, target: Target) -> Iterator[PagedAttention]:
+    if layer.tuned and target.platform != "cpu":
+        # Imported only here, since a JAX may lack another platform's back end of Pallas.
+        yield PagedAttention(import_module(f"{__package__}.{target.platform}"), target)
+    yield PagedAttention(portable, target)
