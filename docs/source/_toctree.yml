@@ -70,3 +70,5 @@
   sections:
     - local: contributing
       title: Contributing
+    - local: add-a-layer
+      title: Add a kind of layer
