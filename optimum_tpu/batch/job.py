@@ -10,10 +10,10 @@ from typing import Any
 
 from optimum_tpu.api.auto import split_options
 from optimum_tpu.api.model import Model
-from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.manifest import Manifest
 from optimum_tpu.batch.output import Output
-from optimum_tpu.batch.records import Record
+from optimum_tpu.batch.readers.inputs import Input
+from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.runner import Result, Runner
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint.hub import Repository

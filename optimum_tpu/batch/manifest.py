@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from optimum_tpu.batch.inputs import Input
+from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.hub import Repository, explained

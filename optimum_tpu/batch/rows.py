@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from optimum_tpu.batch import parameters
-from optimum_tpu.batch.records import Record, canonical, no_prompt, prompt_names
+from optimum_tpu.batch.readers.records import Record, canonical, no_prompt, prompt_names
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
 

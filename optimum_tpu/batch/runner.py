@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from optimum_tpu.batch.records import Record
+from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.rows import read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.tasks import Generation, Scoring

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from optimum_tpu.batch.inputs import Input
+    from optimum_tpu.batch.readers.inputs import Input
     from optimum_tpu.batch.settings import Settings
 
     options, settings = load_options(args), Settings.of(**{name: getattr(args, name) for name in _SETTINGS})

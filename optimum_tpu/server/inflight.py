@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from optimum_tpu.engine.request import Update
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.jobs import Job, Piece, Writer
+from optimum_tpu.server.exchange import Job, Piece, Writer
 from optimum_tpu.server.relay import Relay
 
 BACKLOG = 1024  # tokens of each job that may wait for a client whose connection is full

@@ -7,8 +7,8 @@ from typing import Any
 from fastapi.responses import Response, StreamingResponse
 
 from optimum_tpu.server.errors import ApiError
+from optimum_tpu.server.exchange import Exchange, StreamedExchange
 from optimum_tpu.server.inflight import Generation
-from optimum_tpu.server.jobs import Exchange, StreamedExchange
 from optimum_tpu.server.service import Service
 from optimum_tpu.text.model import Model
 

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Body, Request, Response
 
 from optimum_tpu import __version__
 from optimum_tpu.server import responses
-from optimum_tpu.server.jobs import Json, StreamedExchange
-from optimum_tpu.server.protocols.bodies import AnyBody, ChatBody, CompletionBody, GenerateBody, VertexBody
+from optimum_tpu.server.exchange import Json, StreamedExchange
+from optimum_tpu.server.protocols.base import AnyBody, ChatBody, CompletionBody, GenerateBody, VertexBody
 from optimum_tpu.server.protocols.chat import ChatExchange, tokenize_chat
 from optimum_tpu.server.protocols.completions import CompletionExchange
 from optimum_tpu.server.protocols.tgi import GenerateExchange, tokenize

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
+from optimum_tpu.server.exchange import Exchange
 from optimum_tpu.server.inflight import Generation
-from optimum_tpu.server.jobs import Exchange
 from optimum_tpu.server.metrics import Metrics
 from optimum_tpu.server.relay import Relay
 from optimum_tpu.server.settings import Settings

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimum_tpu.batch import json_files
-from optimum_tpu.batch.inputs import Input
+from optimum_tpu.batch.readers import json_files
+from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.rows import read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.job import Job
 from optimum_tpu.batch.manifest import Manifest
 from optimum_tpu.batch.output import Output, OutputError
+from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions

@@ -3,7 +3,7 @@
 import pytest
 
 from optimum_tpu.batch.parameters import merge
-from optimum_tpu.batch.records import Record
+from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.rows import Row, read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Sampling

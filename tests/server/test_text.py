@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from optimum_tpu.engine.request import Request, Token, Update
-from optimum_tpu.server.jobs import Job, Writer
+from optimum_tpu.server.exchange import Job, Writer
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.server.harness import HELLO
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.jobs import Json, Piece, finite
-from optimum_tpu.server.protocols.bodies import ChatBody
+from optimum_tpu.server.exchange import Json, Piece, finite
+from optimum_tpu.server.protocols.base import ChatBody
 from optimum_tpu.server.protocols.openai import Envelope, check_limits, finish_reason, make_jobs
 from optimum_tpu.server.protocols.tgi import spell_out
 from optimum_tpu.text.chat.conversation import Conversation

@@ -8,8 +8,8 @@ from typing import Any
 
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.jobs import Job, Json, Piece, finite
-from optimum_tpu.server.protocols.bodies import CompletionBody
+from optimum_tpu.server.exchange import Job, Json, Piece, finite
+from optimum_tpu.server.protocols.base import CompletionBody
 from optimum_tpu.server.protocols.openai import Envelope, check_limits, finish_reason, make_jobs
 from optimum_tpu.text.model import Model
 from optimum_tpu.text.stream import Detokenizer

@@ -8,8 +8,8 @@ from dataclasses import replace
 from optimum_tpu import __version__
 from optimum_tpu.engine.request import Sampling
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.jobs import Job, Json, Piece
-from optimum_tpu.server.protocols.bodies import OpenAIBody
+from optimum_tpu.server.exchange import Job, Json, Piece
+from optimum_tpu.server.protocols.base import OpenAIBody
 from optimum_tpu.text.grammar import Grammar
 from optimum_tpu.text.model import Model
 from optimum_tpu.text.parameters import default_sampling

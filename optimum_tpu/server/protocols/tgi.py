@@ -5,8 +5,8 @@ from statistics import fmean
 
 from optimum_tpu.engine.request import Sampling, Token
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.jobs import Job, Json, Piece, finite
-from optimum_tpu.server.protocols.bodies import GenerateBody, Parameters
+from optimum_tpu.server.exchange import Job, Json, Piece, finite
+from optimum_tpu.server.protocols.base import GenerateBody, Parameters
 from optimum_tpu.text.model import Model
 
 _FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import islice
 
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.jobs import Json, Piece
-from optimum_tpu.server.protocols.bodies import ChatBody, CompletionBody, GenerateBody, VertexBody
+from optimum_tpu.server.exchange import Json, Piece
+from optimum_tpu.server.protocols.base import ChatBody, CompletionBody, GenerateBody, VertexBody
 from optimum_tpu.server.protocols.chat import ChatExchange
 from optimum_tpu.server.protocols.tgi import GenerateExchange
 from optimum_tpu.text.model import Model

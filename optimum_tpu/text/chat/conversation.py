@@ -8,8 +8,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.jobs import Json
-from optimum_tpu.server.protocols.bodies import ChatBody, Message, NamedTool
+from optimum_tpu.server.exchange import Json
+from optimum_tpu.server.protocols.base import ChatBody, Message, NamedTool
 from optimum_tpu.text.grammar import check_size
 from optimum_tpu.text.model import Model
 

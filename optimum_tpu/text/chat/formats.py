@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from optimum_tpu.server.jobs import Json
+from optimum_tpu.server.exchange import Json
 from optimum_tpu.text.grammar import Thinking
 from optimum_tpu.text.tokenizer import ChatTemplateError, Tokenizer
 

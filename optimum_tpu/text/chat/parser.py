@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from optimum_tpu.server.jobs import Json
+from optimum_tpu.server.exchange import Json
 from optimum_tpu.text.chat.formats import REASONING_FIELDS
 
 _UNPARSABLE = (ValueError, KeyError, RecursionError)

@@ -16,8 +16,8 @@ import tokenizers
 import transformers
 
 from optimum_tpu import disk_cache
-from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.job import Job, opened
+from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import OptimumTPUError

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from optimum_tpu.batch.decoding import bad_bytes
-from optimum_tpu.batch.records import Record
+from optimum_tpu.batch.readers.decoding import bad_bytes
+from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.errors import InvalidInputError
 
 _CHUNK = 2**16

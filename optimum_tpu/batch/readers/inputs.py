@@ -11,13 +11,13 @@ from typing import TextIO
 import pyarrow
 import pyarrow.parquet
 
-from optimum_tpu.batch.decoding import bad_bytes, open_text
-from optimum_tpu.batch.json_files import read_json
 from optimum_tpu.batch.parameters import from_json
-from optimum_tpu.batch.records import Record, no_prompt
+from optimum_tpu.batch.readers.decoding import bad_bytes, open_text
+from optimum_tpu.batch.readers.json_files import read_json
+from optimum_tpu.batch.readers.records import Record, no_prompt
+from optimum_tpu.batch.readers.tables import find_headers, read_table
 from optimum_tpu.batch.rows import has_prompt, is_used
 from optimum_tpu.batch.settings import FORMATS, Settings
-from optimum_tpu.batch.tables import find_headers, read_table
 from optimum_tpu.errors import InvalidInputError
 
 _SUFFIXES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text"}

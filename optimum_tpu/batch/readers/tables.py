@@ -9,8 +9,8 @@ from functools import cache
 from itertools import islice
 from typing import Any, TextIO
 
-from optimum_tpu.batch.decoding import bad_bytes
-from optimum_tpu.batch.records import Record, canonical, no_prompt, prompt_names
+from optimum_tpu.batch.readers.decoding import bad_bytes
+from optimum_tpu.batch.readers.records import Record, canonical, no_prompt, prompt_names
 from optimum_tpu.batch.rows import is_used
 from optimum_tpu.errors import InvalidInputError
 
