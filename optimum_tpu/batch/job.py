@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
@@ -11,15 +11,18 @@ from typing import Any
 from optimum_tpu.api.auto import split_options
 from optimum_tpu.api.model import Model
 from optimum_tpu.batch.manifest import Manifest
-from optimum_tpu.batch.output import Output
+from optimum_tpu.batch.output import Output, Result
+from optimum_tpu.batch.parameters import quoted
 from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.readers.records import Record
-from optimum_tpu.batch.runner import Result, Runner
+from optimum_tpu.batch.runner import Runner
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.loading.load import Loaded, is_follower, load_pretrained
+from optimum_tpu.loading.load import is_follower, load_pretrained
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.text.chat.prompt import check_can_chat
+from optimum_tpu.text.model import TextModel, load_text_model
 from optimum_tpu.text.tokenizer import Tokenizer
 
 File = str | os.PathLike
@@ -33,21 +36,26 @@ class Job:
     ) -> None:
         if is_follower(options):  # the output is the first host's alone
             load_pretrained(model_id, options)  # does not return
-        self._inputs, self._settings = inputs, settings
-        self.repository = Repository(model_id, options)  # to be opened, so that the manifest names what runs
-        manifest = Manifest.of(self.repository, options, inputs, settings)
+        self._options = options
+        self._inputs = inputs
+        self._settings = settings
+        self._repository = Repository(model_id, options)  # it keeps to one commit, so the manifest names what runs
+        manifest = Manifest.of(self._repository, options, inputs, settings)
         self.output = Output(Path(output), manifest, [input.path for input in inputs])
-        self.total = len(range(settings.shard[0], manifest.rows, settings.shard[1]))
+        self.total = settings.owned_rows(manifest.rows)
 
     @property
     def finished(self) -> bool:
         return self.output.rows >= self.total
 
-    def run(self, loaded: Loaded, tokenizer: Tokenizer) -> Generator[Result, None, None]:
-        """Yields each result once it is in the output."""
-        rows = _numbered(_records(self._inputs, self._settings), self._settings)
-        left = ((position, record) for position, record in rows if not self.output.done[position])
-        with closing(Runner(loaded, tokenizer, self._settings).run(left)) as results:
+    def load_model(self) -> TextModel:
+        return load_text_model(self._repository, self._options, chat=self._settings.chat)
+
+    def run(self, model: TextModel) -> Generator[Result, None, None]:
+        """Runs the rows that the output lacks, and yields each result once it is in the output."""
+        owned = _owned(_file_records(self._inputs, self._settings), self._settings)
+        missing = ((position, record) for position, record in owned if not self.output.done[position])
+        with closing(Runner(model, self._settings).run(missing)) as results:
             for result in results:
                 self.output.append(result)
                 yield result
@@ -72,65 +80,70 @@ def run_batch(
         output: A JSON Lines file to write and to resume. Rows that it already has are not yielded again.
         keywords: The command's flags, with `shard` as `(I, N)`, any parameter that a row may have, and load options.
     """
-    options, rest = split_options(keywords)
-    settings = Settings.of(**rest)
-    if isinstance(model, Model) and (given := [x.name for x in fields(options) if x.name in keywords]):
-        raise InvalidInputError(f"`{given[0]}` is a load option, and this model is already loaded")
-    if not isinstance(model, File if tokenizer is None else Model):
-        raise InvalidInputError("`model` must be a Hub id or a folder, or a model of optimum_tpu with its `tokenizer`")
-    files = _scan(inputs, settings)
-    if output is None:
-        records = _records(files, settings) if files else _given(inputs)
-        with opened(model, options, settings, tokenizer) as (loaded, tokenizer):
-            yield from Runner(loaded, tokenizer, settings).run(_numbered(records, settings))
+    options, job_keywords = split_options(keywords)
+    settings = Settings.of(**job_keywords)
+    _check_model(model, tokenizer, keywords)
+    files = _scan_files(inputs, settings)
+    if output is not None:
+        if isinstance(model, Model) or not files:
+            raise InvalidInputError("`output` needs a model id and input files, to tell whether it may be resumed")
+        with closing(Job(os.fspath(model), options, files, settings, output)) as job:
+            if not job.finished:
+                with job.load_model() as text_model:
+                    yield from job.run(text_model)
         return
-    if isinstance(model, Model) or not files:
-        raise InvalidInputError("`output` needs a model id and input files, to tell whether it may be resumed")
-    with closing(Job(os.fspath(model), options, files, settings, output)) as job:
-        if not job.finished:
-            with opened(job.repository, options, settings) as (loaded, tokenizer):
-                yield from job.run(loaded, tokenizer)
+
+    records = _owned(_file_records(files, settings) if files else _python_records(inputs), settings)
+    if isinstance(model, Model):  # the caller's, so it stays open
+        yield from Runner(_text_model_of(model, tokenizer, settings), settings).run(records)
+    else:
+        with load_text_model(os.fspath(model), options, chat=settings.chat) as text_model:
+            yield from Runner(text_model, settings).run(records)
 
 
-@contextmanager
-def opened(
-    model: File | Repository | Model, options: LoadOptions, settings: Settings, tokenizer: Any = None
-) -> Iterator[tuple[Loaded, Tokenizer]]:
-    """A model that is loaded here is closed here."""
-    if isinstance(model, str | os.PathLike):
-        model = Repository(os.fspath(model), options)
-    tokenizer = Tokenizer(tokenizer) if isinstance(model, Model) else Tokenizer.load(model, options)
-    if settings.chat:  # one error now, and not one for each row
-        tokenizer.render_chat([{"role": "user", "content": ""}])
+def _check_model(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> None:
+    """Refuses a model that does not go with the other arguments."""
     if isinstance(model, Model):
-        yield replace(model._loaded, generation_config=model.generation_config), tokenizer
-        return
-    loaded = load_pretrained(model, options)
-    with closing(loaded.engine):
-        yield loaded, tokenizer
+        for option in fields(LoadOptions):
+            if option.name in keywords:
+                raise InvalidInputError(f"`{option.name}` is a load option, and this model is already loaded")
+    expected_type = File if tokenizer is None else Model
+    if not isinstance(model, expected_type):
+        raise InvalidInputError("`model` must be a Hub id or a folder, or a model of optimum_tpu with its `tokenizer`")
 
 
-def _scan(inputs: Any, settings: Settings) -> list[Input]:
-    """None at all if the inputs are rows."""
+def _text_model_of(model: Model, tokenizer: Any, settings: Settings) -> TextModel:
+    """Returns the text model of a loaded one, whose generation config the caller may have changed."""
+    loaded = replace(model._loaded, generation_config=model.generation_config)
+    text_model = TextModel(loaded, Tokenizer(tokenizer))
+    if settings.chat:  # one error now, and not one for each row
+        check_can_chat(text_model.tokenizer)
+    return text_model
+
+
+def _scan_files(inputs: Any, settings: Settings) -> list[Input]:
+    """Returns the input files, checked and counted. There are none if `inputs` holds the rows themselves."""
     names = [inputs] if isinstance(inputs, File) else inputs
     if not (isinstance(names, list | tuple) and all(isinstance(name, File) for name in names)):
         return []
-    if missing := [os.fspath(name) for name in names if not os.path.exists(name)]:
-        raise InvalidInputError(f"there is no file {missing[0]!r:.200}; a prompt is given as {{'prompt': text}}")
+    for name in map(os.fspath, names):
+        if not os.path.exists(name):
+            raise InvalidInputError(f"there is no file {name!r:.200}; a prompt is given as {{'prompt': text}}")
     return [Input.scan(name, settings) for name in names]
 
 
-def _given(rows: Any) -> Iterator[Record]:
-    """A string is refused: a generator of file names must not be taken for prompts."""
+def _python_records(rows: Any) -> Iterator[Record]:
+    """Yields a record for each dictionary. A string is refused: it might be a file's name, and not a prompt."""
     for position, row in enumerate(rows):
         if not isinstance(row, Mapping):
-            raise InvalidInputError(f"`inputs` must be a list of files, or yield dictionaries, not {row!r:.80}")
+            raise InvalidInputError(f"`inputs` must be a list of files, or yield dictionaries, not {quoted(row)}")
         yield Record(f"row {position}", row)
 
 
-def _records(inputs: Sequence[Input], settings: Settings) -> Iterator[Record]:
+def _file_records(inputs: Sequence[Input], settings: Settings) -> Iterator[Record]:
     return chain.from_iterable(input.records(settings) for input in inputs)
 
 
-def _numbered(records: Iterable[Record], settings: Settings) -> Iterator[tuple[int, Record]]:
+def _owned(records: Iterable[Record], settings: Settings) -> Iterator[tuple[int, Record]]:
+    """Yields the records of the job's shard, each with its position among all."""
     return ((position, record) for position, record in enumerate(records) if settings.owns(position))

@@ -11,7 +11,7 @@ from typing import Any
 from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint import lora
-from optimum_tpu.checkpoint.hub import Repository, explained
+from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions
@@ -24,12 +24,14 @@ _MODEL_FILES = (
     "config.json generation_config.json adapter_config.json *.safetensors pytorch_model*.bin adapter_model.bin "
     "tokenizer.* tokenizer_config.json special_tokens_map.json added_tokens.json vocab.* merges.txt chat_template.*"
 ).split()
-_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+# A large file is sampled: to read all the weights twice would double the time to start.
+_SAMPLES = 256
+_SAMPLE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Names are kept for messages and never compared: on a new machine, the files may lie elsewhere."""
+    """What decides a job's results. Names are never compared: on a new machine, the files may lie elsewhere."""
 
     model: dict[str, Any]
     inputs: list[dict[str, Any]]
@@ -40,27 +42,36 @@ class Manifest:
         cls, model_id: str | Repository, options: LoadOptions, inputs: Sequence[Input], settings: Settings
     ) -> "Manifest":
         repository = Repository.of(model_id, options)
-        base, adapter = find_base(repository, options)
-        marks = [_fingerprint(repository, lora.CONFIG)] if adapter else []
-        model = {"name": repository.model_id, "fingerprint": "+".join([*marks, _fingerprint(base, "config.json")])}
-        files = [{"name": str(x.path), "format": x.format, "rows": x.rows, "sha256": x.sha256} for x in inputs]
-        chosen = {name: value for name in _DECISIVE_OPTIONS if (value := getattr(options, name)) not in (None, "auto")}
-        return cls(model, files, json.loads(json.dumps(settings.chosen() | chosen)))
+        model = {"name": repository.model_id, "fingerprint": _model_fingerprint(repository, options)}
+        files = [
+            {"name": str(input.path), "format": input.format, "rows": input.rows, "sha256": input.sha256}
+            for input in inputs
+        ]
+        given = settings.given() | _decisive_options(options)
+        as_stored = json.loads(json.dumps(given))  # with lists for tuples and text for keys, to compare with a file's
+        return cls(model, files, as_stored)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
+        """Returns a stored manifest, or refuses one that is damaged or from a newer release."""
         try:
             stored = json.loads(path.read_bytes())
             newer = [f"{name} {stored[name]}" for name, known in _VERSIONS.items() if stored.get(name, 0) > known]
             if not newer:
-                model = {name: stored["model"][name] for name in ("name", "fingerprint")}
-                return cls(model, [{"name": file["name"], **file} for file in stored["inputs"]], {**stored["settings"]})
+                return cls._from_stored(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InvalidInputError(f"{path} is damaged ({error!r}): restore it, or choose another output") from None
         raise InvalidInputError(f"{path} has {newer[0]}, from a newer release: upgrade optimum-tpu to resume the job")
 
+    @classmethod
+    def _from_stored(cls, stored: Any) -> "Manifest":
+        """Returns the manifest in a file's JSON. Raises if that lacks anything that `difference` looks up."""
+        model = {"name": stored["model"]["name"], "fingerprint": stored["model"]["fingerprint"]}
+        inputs = [{"name": file["name"], **file} for file in stored["inputs"]]
+        return cls(model, inputs, {**stored["settings"]})
+
     def write(self, path: Path) -> None:
-        """It is only trusted once the output has a row, by when it is whole and on the disk."""
+        """Writes it through to the disk. It is only trusted once the output has a row, by when it is whole."""
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             print(json.dumps(_VERSIONS | asdict(self), indent=2, ensure_ascii=False), file=file, flush=True)
             os.fsync(file.fileno())
@@ -70,34 +81,61 @@ class Manifest:
         return sum(file["rows"] for file in self.inputs)
 
     def difference(self, earlier: "Manifest") -> str | None:
+        """Returns what the earlier job was run with that this one is not, or None if they are the same job."""
         if self.model["fingerprint"] != earlier.model["fingerprint"]:
-            return "another model ({name} at {fingerprint})".format(**earlier.model)
+            return f"another model ({earlier.model['name']} at {earlier.model['fingerprint']})"
         if len(self.inputs) != len(earlier.inputs):
             return f"other input files ({', '.join(file['name'] for file in earlier.inputs)})"
         for name in sorted(self.settings.keys() | earlier.settings.keys()):
-            then, now = (json.dumps(x.settings[name]) if name in x.settings else "unset" for x in (earlier, self))
             if self.settings.get(name) != earlier.settings.get(name):
-                return f"another setting (`{name}` was {then}, and is now {now})"
+                return f"another setting (`{name}` was {earlier._shown(name)}, and is now {self._shown(name)})"
         for new, old in zip(self.inputs, earlier.inputs):
-            if new | {"name": old["name"]} != old:
+            if _without_name(new) != _without_name(old):
                 return f"another input ({new['name']} differs from what {old['name']} held then)"
         return None
 
+    def _shown(self, setting: str) -> str:
+        return json.dumps(self.settings[setting]) if setting in self.settings else "unset"
+
+
+def _without_name(file: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in file.items() if key != "name"}
+
+
+def _decisive_options(options: LoadOptions) -> dict[str, Any]:
+    """Returns the load options that affect results, where they were given."""
+    values = {name: getattr(options, name) for name in _DECISIVE_OPTIONS}
+    return {name: value for name, value in values.items() if value not in (None, "auto")}
+
+
+def _model_fingerprint(repository: Repository, options: LoadOptions) -> str:
+    """Returns a checkpoint's fingerprint. An adapter's is joined to its base model's."""
+    base, adapter = find_base(repository, options)
+    if adapter:
+        return f"{_fingerprint(repository, lora.CONFIG)}+{_fingerprint(base, CONFIG)}"
+    return _fingerprint(base, CONFIG)
+
 
 def _fingerprint(repository: Repository, config: str) -> str:
-    """The commit of a model on the Hub. For a folder, a digest of its files."""
-    if (path := repository.find(config)) is None:
+    """Returns the commit of a model on the Hub. For a folder, it is a digest of the files beside `config`."""
+    config_path = repository.find(config)
+    if config_path is None:
         raise CheckpointError(f"cannot find the {config} of {repository.model_id}: check the name and the connection")
     if repository.commit:
         return repository.commit
-    digest = hashlib.sha256()
     with explained(repository.model_id, "files"):
-        for file in sorted({file for pattern in _MODEL_FILES for file in path.parent.glob(pattern) if file.is_file()}):
-            size = file.stat().st_size
-            digest.update(b"%s %d\n" % (os.fsencode(file.name), size))
-            with file.open("rb") as content:
-                # A large file is sampled: to read all the weights twice would double the time to start.
-                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    content.seek(start)
-                    digest.update(content.read(_SAMPLE_BYTES))
+        return _folder_digest(config_path.parent)
+
+
+def _folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    paths = {path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    for path in sorted(paths):
+        size = path.stat().st_size
+        digest.update(b"%s %d\n" % (os.fsencode(path.name), size))
+        stride = max(_SAMPLE_BYTES, size // _SAMPLES)
+        with path.open("rb") as file:
+            for start in range(0, size, stride):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from typing import Any
 from optimum_tpu.batch.manifest import Manifest
 from optimum_tpu.errors import InvalidInputError, OptimumTPUError
 
+Result = dict[str, Any]  # a line of the output
 _SYNC_SECONDS = 5  # a machine that vanishes loses the rows since the last sync, and the next run does them again
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # JSON allows them, yet readers split there
 
@@ -22,42 +23,36 @@ class OutputError(OptimumTPUError, OSError):
 
 
 class Output:
-    """Holds a lock on the file until it is closed."""
+    """A job's output, new or resumed. It holds a lock on the file until it is closed."""
 
     def __init__(self, path: Path, manifest: Manifest, inputs: Sequence[Path]) -> None:
-        self.path, manifest_path = path, Path(f"{path}.job")
+        self.path = path
         self.done = bytearray(manifest.rows)  # by position
-        self.rows = self.failures = 0
+        self.rows = 0
+        self.failures = 0
+        self._manifest_path = Path(f"{path}.job")
         with self._explained():
-            for target in filter(Path.exists, (path, manifest_path)):
-                if any(target.samefile(input) for input in inputs):
-                    raise InvalidInputError(f"{target} is one of the inputs: choose another output")
-                if not target.is_file():
-                    raise InvalidInputError(f"{target} is not a regular file, which a job needs in order to resume")
+            self._check_paths(inputs)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             try:
                 self._lock()
-                if os.fstat(self._descriptor).st_size:
-                    self._check(manifest, manifest_path)
-                    self._recover()
-                else:
-                    manifest.write(manifest_path)
-                    _sync_folder(path.parent)
+                self._begin_or_resume(manifest)
             except BaseException:
                 os.close(self._descriptor)
                 raise
-        self._synced = time.monotonic()
+        self._sync_time = time.monotonic()
 
     def append(self, result: Mapping[str, Any]) -> None:
         text = json.dumps(result, ensure_ascii=False, allow_nan=False).translate(_LINE_BREAKS)
-        line = text.encode(errors="backslashreplace") + b"\n"  # which spells a lone surrogate as JSON does
+        unwritten = text.encode(errors="backslashreplace") + b"\n"  # which spells a lone surrogate as JSON does
         with self._explained():
-            while line:
-                line = line[os.write(self._descriptor, line) :]
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
+            while unwritten:
+                written = os.write(self._descriptor, unwritten)
+                unwritten = unwritten[written:]
+            if time.monotonic() - self._sync_time > _SYNC_SECONDS:
                 os.fsync(self._descriptor)
-                self._synced = time.monotonic()
+                self._sync_time = time.monotonic()
         self._count(result)
 
     def close(self) -> None:
@@ -66,6 +61,15 @@ class Output:
                 os.fsync(self._descriptor)
             finally:
                 os.close(self._descriptor)
+
+    def _check_paths(self, inputs: Sequence[Path]) -> None:
+        for path in (self.path, self._manifest_path):
+            if not path.exists():
+                continue
+            if any(path.samefile(input) for input in inputs):
+                raise InvalidInputError(f"{path} is one of the inputs: choose another output")
+            if not path.is_file():
+                raise InvalidInputError(f"{path} is not a regular file, which a job needs in order to resume")
 
     def _lock(self) -> None:
         try:
@@ -76,27 +80,39 @@ class Output:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # some mounts have no locks
                 raise
 
-    def _check(self, manifest: Manifest, manifest_path: Path) -> None:
+    def _begin_or_resume(self, manifest: Manifest) -> None:
+        if os.fstat(self._descriptor).st_size:
+            self._check_same_job(manifest)
+            self._recover()
+        else:
+            manifest.write(self._manifest_path)
+            _sync_folder(self.path.parent)
+
+    def _check_same_job(self, manifest: Manifest) -> None:
         way_out = "choose another output, or delete this one to start again"
-        if not manifest_path.exists():
-            raise InvalidInputError(f"{self.path} exists, with no {manifest_path.name} to resume from: {way_out}")
-        if difference := manifest.difference(Manifest.read(manifest_path)):
+        if not self._manifest_path.exists():
+            raise InvalidInputError(f"{self.path} exists, with no {self._manifest_path.name} to resume from: {way_out}")
+        if difference := manifest.difference(Manifest.read(self._manifest_path)):
             raise InvalidInputError(f"{self.path} was written with {difference}: {way_out}")
 
     def _recover(self) -> None:
-        end = 0
+        """Counts the rows that the file has, and cuts it off at the first line that was not written whole."""
+        whole_bytes = 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 # A kill leaves half a line. A power cut can leave zeros where blocks had not reached the disk.
                 if not line.endswith(b"\n") or b"\0" in line:
-                    return os.ftruncate(self._descriptor, end)
-                end += len(line)
+                    os.ftruncate(self._descriptor, whole_bytes)
+                    return
+                whole_bytes += len(line)
                 if line.strip():
                     self._count(self._parse(line, number))
 
     def _parse(self, line: bytes, number: int) -> Mapping[str, Any]:
+        """Returns the result on a line, or refuses a line that is no new result of this job."""
         with suppress(ValueError):
-            match result := json.loads(line):
+            result = json.loads(line)
+            match result:
                 case {"row": int(row)} if 0 <= row < len(self.done) and not self.done[row]:
                     return result
         raise InvalidInputError(
@@ -106,10 +122,12 @@ class Output:
     def _count(self, result: Mapping[str, Any]) -> None:
         self.done[result["row"]] = True
         self.rows += 1
-        self.failures += "error" in result
+        if "error" in result:
+            self.failures += 1
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns a failure to write into an error that says what is kept."""
         try:
             yield
         except OutputError:
@@ -122,7 +140,7 @@ class Output:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Or a power cut could keep the output and lose its manifest. Not every file system can do it."""
+    """Writes a folder's entries to the disk, where the file system can, so that no power cut loses the manifest."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Reads generation parameters, under transformers' or OpenAI's names, from values that may be a table's text."""
+"""Reads a row's fields as `GenerationParameters`: under transformers' or OpenAI's names, and from a table's text."""
 
 import json
 import re
@@ -7,114 +7,160 @@ from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
-from optimum_tpu.engine.request import Sampling
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.parameters import with_parameters
+from optimum_tpu.text.parameters import GenerationParameters
+
+_DECIMAL_COMMA = re.compile(r",(?=\d\d?\s*$)")  # not in 1,000, which might be a thousand
+_THREE_DECIMALS = re.compile(r"\.\d{3}\s*$")  # as in 1.000, which might be one too
+_MAX_QUOTED_CHARACTERS = 80
 
 
 def from_json(value: Any) -> Any:
-    """A table can hold a list or an object only as JSON."""
+    """Returns what a string of JSON spells, and any other value as it is. A table can hold an object only so."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 
 
+def quoted(value: Any) -> str:
+    """Returns the beginning of a value's `repr`, for a message."""
+    try:
+        return repr(value)[:_MAX_QUOTED_CHARACTERS]
+    except ValueError:  # Python writes no integer of thousands of digits
+        return "a value too long to show"
+
+
+def stop_from_text(value: Any) -> Any:
+    """Returns the list of stop strings that a text spells in JSON, and any other value as it is."""
+    parsed = from_json(value)
+    return parsed if _is_list_of_strings(parsed) else value
+
+
+def _is_list_of_strings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+# Each of the next functions returns a value of its type, or raises a ValueError that says what was expected.
+
+
 def _number(value: Any) -> float:
     if isinstance(value, str):
         with suppress(ValueError):
-            return float(re.sub(r",(?=\d\d?\s*$)", ".", value))  # a decimal comma; 1,000 might be a thousand
+            return float(_DECIMAL_COMMA.sub(".", value))
     elif isinstance(value, Real) and not isinstance(value, bool):
         with suppress(OverflowError):
             return float(value)
     raise ValueError("a number")
 
 
-def _whole(value: Any) -> int:
+def _whole_number(value: Any) -> int:
     if isinstance(value, str | Integral) and not isinstance(value, bool):
         with suppress(ValueError):
-            return int(value)
+            return int(str(value))  # by way of text, which refuses a number too long to be written
     with suppress(ValueError):
-        if _number(value).is_integer() and not re.search(r"\.\d{3}\s*$", str(value)):  # 1.000 might be a thousand
-            return int(_number(value))
+        number = _number(value)
+        if number.is_integer() and not _THREE_DECIMALS.search(str(value)):
+            return int(number)
     raise ValueError("a whole number in plain digits")
 
 
-def _count(value: Any) -> int:
-    if (count := _whole(value)) < 1:
+def _positive_number(value: Any) -> int:
+    number = _whole_number(value)
+    if number < 1:
         raise ValueError("1 or more")
-    return count
+    return number
 
 
-def _flag(value: Any) -> bool:
-    if (word := str(value).strip().lower()) not in ("true", "false", "1", "0"):
+def _boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
     return word in ("true", "1")
 
 
-def _stop(value: Any) -> list[str]:
-    for stops in (from_json(value), [value]):
-        if isinstance(stops, list | tuple) and all(isinstance(stop, str) for stop in stops):
-            return list(stops)
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    if _is_list_of_strings(value):
+        return tuple(value)
     raise ValueError("a string or a list of strings")
 
 
-def _bias(value: Any) -> dict[int, float]:
+def _logit_bias(value: Any) -> dict[int, float]:
     try:
-        return {_whole(token): _number(bias) for token, bias in dict(from_json(value)).items() if bias is not None}
+        biases = dict(from_json(value))
+        return {_whole_number(token): _number(bias) for token, bias in biases.items() if bias is not None}
     except (TypeError, ValueError):
         raise ValueError("an object from token ids to numbers") from None
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "max_new_tokens": _count,
-    "min_new_tokens": _whole,
-    "stop": _stop,
-    "do_sample": _flag,
-    "seed": _whole,
-    "top_k": _whole,
-    "logit_bias": _bias,
-    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), _number),
-    **dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_penalty"), _number),
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "max_new_tokens": _positive_number,
+    "min_new_tokens": _whole_number,
+    "stop": _stop_strings,
+    "do_sample": _boolean,
+    "temperature": _number,
+    "top_k": _whole_number,
+    "top_p": _number,
+    "min_p": _number,
+    "typical_p": _number,
+    "repetition_penalty": _number,
+    "frequency_penalty": _number,
+    "presence_penalty": _number,
+    "logit_bias": _logit_bias,
+    "seed": _whole_number,
 }
-_ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop_strings": "stop"}
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "stop_strings": "stop",
+}
 # These would change the answer and are not applied. Each is accepted with the value that switches it off.
-_OFF: dict[str, Any] = {
-    **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), 1),
-    **dict.fromkeys(("logprobs", "top_logprobs", "echo", "no_repeat_ngram_size"), False),
+_UNSUPPORTED: dict[str, Any] = {
+    "n": 1,
+    "best_of": 1,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "echo": False,
+    "no_repeat_ngram_size": 0,
     "tools": [],
     "tool_choice": "none",
     "response_format": {"type": "text"},
     "grammar": None,
 }
-NAMES = frozenset({*_READERS, *_ALIASES, *_OFF})
-_SWITCHES = frozenset({"temperature", "do_sample"})
+PARAMETER_NAMES = frozenset({*_CONVERTERS, *_ALIASES, *_UNSUPPORTED})
+STOP_NAMES = ("stop", "stop_strings")
 
 
-def read_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked values under their first names. None, or an empty cell, leaves a parameter unset."""
-    parameters: dict[str, Any] = {}
-    for spelling, value in given.items():
+def read_parameters(given: Mapping[str, Any]) -> GenerationParameters:
+    """Returns the parameters that the fields spell, or refuses one by name."""
+    values: dict[str, Any] = {}
+    for spelling, given_value in given.items():
         name = _ALIASES.get(spelling, spelling)
-        if value is None or (isinstance(value, str) and not (value if name == "stop" else value.strip())):
+        if _is_unset(name, given_value):
             continue
-        if name in _OFF and from_json(value) == _OFF[name]:
-            continue
-        if name not in _READERS:
+        if name not in _CONVERTERS:
             raise InvalidInputError(f"`{spelling}` is not supported in a batch job: remove or rename it")
         try:
-            read = _READERS[name](value)
+            value = _CONVERTERS[name](given_value)
         except ValueError as expected:
-            raise InvalidInputError(f"`{spelling}` must be {expected}, not {value!r:.80}") from None
-        if name in parameters and parameters[name] != read:
+            raise InvalidInputError(f"`{spelling}` must be {expected}, not {quoted(given_value)}") from None
+        if name in values and values[name] != value:
             raise InvalidInputError(f"`{spelling}` contradicts another spelling of `{name}`: keep one")
-        parameters[name] = read
-    if parameters:
-        with_parameters(parameters, Sampling(seed=0))
-    return parameters
+        values[name] = value
+    return GenerationParameters(**values)
 
 
-def merge(job: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row's own win. Two parameters say whether to sample, so a row that has either overrules both."""
-    overruled = _SWITCHES if _SWITCHES & row.keys() else ()
-    return {name: value for name, value in job.items() if name not in overruled} | dict(row)
+def _is_unset(name: str, value: Any) -> bool:
+    """Whether a value asks for nothing: it is None or an empty cell, or it switches off what a job cannot do."""
+    if value is None:
+        return True
+    if isinstance(value, str):
+        text = value if name == "stop" else value.strip()  # white space can be a stop string
+        if not text:
+            return True
+    return name in _UNSUPPORTED and from_json(value) == _UNSUPPORTED[name]

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from optimum_tpu.batch import parameters
-from optimum_tpu.batch.readers.records import Record, canonical, no_prompt, prompt_names
+from optimum_tpu.batch.fields import ENVELOPE_NAMES, canonical, no_prompt_message, prompt_names, used_names
+from optimum_tpu.batch.parameters import STOP_NAMES, from_json, quoted, read_parameters, stop_from_text
+from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.chat.conversation import Conversation, Message
+from optimum_tpu.text.parameters import GenerationParameters
 
-_ENVELOPE = ("id", "custom_id", "url", "body", "parameters")
-_NAMES = parameters.NAMES | {*_ENVELOPE, "completion"}
+RowId = str | int | float
 # Fields of an OpenAI request that have no bearing on the text. The job, not the row, chooses the model.
-_MOOT = (
+_IGNORED_OPENAI_FIELDS = (
     "model user metadata store stream stream_options service_tier safety_identifier "
     "prompt_cache_key prompt_cache_options prompt_cache_retention"
 ).split()
@@ -23,109 +24,140 @@ _MOOT = (
 
 @dataclass(frozen=True)
 class Row:
-    prompt: str | list[dict[str, Any]]
-    parameters: Mapping[str, Any]
+    prompt: str | Conversation
+    parameters: GenerationParameters = field(default_factory=GenerationParameters)
     completion: str | None = None  # when scoring, the text to score after the prompt
 
 
-def is_used(name: str, column: str | None) -> bool:
-    return canonical(name) in _NAMES or canonical(name) in prompt_names(column)
-
-
-def has_prompt(record: Record, column: str | None) -> bool:
+def read_id(record: Record, position: int) -> RowId:
+    """Returns the row's own id, or else its position. It never fails, since a bad row needs an id too."""
     if not isinstance(record.value, Mapping):
-        return isinstance(record.value, str)
-    names = {canonical(str(name)) for name in record.value}
-    return bool(names.intersection(prompt_names(column))) or names >= {"custom_id", "body"}
-
-
-def read_id(record: Record, position: int) -> str | int | float:
-    """Never fails, since a bad row needs an id too."""
-    with suppress(InvalidInputError):
-        fields = _fields(record, None, ("id", "custom_id"))
-        id = fields.get("custom_id", fields.get("id", position))
-        if isinstance(id, Integral):
-            return int(id)
-        return id if isinstance(id, float) and math.isfinite(id) else str(id)
-    return position
+        return position
+    try:
+        fields = _wanted_fields(record.value, ("id", "custom_id"))
+    except InvalidInputError:
+        return position
+    id = fields.get("custom_id", fields.get("id", position))
+    if isinstance(id, Integral):
+        return int(id)
+    if isinstance(id, float) and math.isfinite(id):
+        return id
+    return str(id)
 
 
 def read_row(record: Record, settings: Settings) -> Row:
+    """Returns what a record asks for, or refuses it with the cause."""
     if record.problem:
         raise InvalidInputError(record.problem)
     names = prompt_names(settings.column)
-    fields = _fields(record, names[0], _NAMES.union(names))
+    fields = _record_fields(record, settings.column)
     if "custom_id" in fields and "body" in fields and "body" not in names:
-        fields, names = _openai_body(fields), prompt_names(None)
+        fields = _openai_request(fields)
+        names = prompt_names(None)
     else:
-        nested = _object(fields, "parameters") if "parameters" in fields else {}
-        fields = {name: value for name, value in fields.items() if name in names or name not in _ENVELOPE} | nested
+        fields = _unwrapped(fields, names)
+
     present = [name for name in names if name in fields]
     if not present:
-        found = record.value if isinstance(record.value, Mapping) else {}
-        raise InvalidInputError(no_prompt(settings.column, (name for name in found if _is_set(found[name]))))
+        original = record.value if isinstance(record.value, Mapping) else {}
+        found = [name for name, value in original.items() if _is_set(value)]
+        raise InvalidInputError(no_prompt_message(settings.column, found))
     if len(present) > 1:
         raise InvalidInputError("there is both a `prompt` and `messages`: choose one with --column")
-    prompt, completion = _prompt(present[0], fields.pop(present[0])), fields.pop("completion", None)
+    (prompt_name,) = present
+    prompt = _prompt(prompt_name, fields.pop(prompt_name))
     if settings.chat and isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
+        prompt = Conversation.from_user(prompt)
+
+    completion = fields.pop("completion", None)
     if not settings.score:
-        return Row(prompt, parameters.read_parameters(fields))
+        return Row(prompt, read_parameters(fields))
     if not isinstance(completion, str | None):
-        raise InvalidInputError(f"`completion` must be text, not {completion!r:.80}")
-    return Row(prompt, {}, completion)
+        raise InvalidInputError(f"`completion` must be text, not {quoted(completion)}")
+    return Row(prompt, completion=completion)
 
 
 def _is_set(value: Any) -> bool:
-    return value is not None and not (isinstance(value, str) and not value)
+    is_empty_cell = isinstance(value, str) and not value
+    return value is not None and not is_empty_cell
 
 
-def _fields(record: Record, bare: str | None, wanted: Collection[str]) -> dict[str, Any]:
-    """The `wanted` fields that have a value. A record that is only a string is the field `bare`."""
-    value = {bare: record.value} if isinstance(record.value, str) else record.value
+def _record_fields(record: Record, column: str | None) -> dict[str, Any]:
+    """Returns the fields that a job reads. A record that is only a string is a prompt."""
+    value = record.value
+    if isinstance(value, str):
+        value = {prompt_names(column)[0]: value}
     if not isinstance(value, Mapping):
-        raise InvalidInputError(f"a row must be an object or a string, not {value!r:.80}")
-    fields = {}
-    for spelling, field in value.items():
-        if (name := canonical(str(spelling))) in wanted and _is_set(field):
-            if name in fields:
-                raise InvalidInputError(f"two fields are named `{name}`: rename one")
-            fields[name] = field
+        raise InvalidInputError(f"a row must be an object or a string, not {quoted(value)}")
+    fields = _wanted_fields(value, used_names(column))
+    if record.from_table:
+        for name in fields.keys() & STOP_NAMES:
+            fields[name] = stop_from_text(fields[name])
     return fields
 
 
-def _object(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(value := parameters.from_json(fields[name]), Mapping):
-        raise InvalidInputError(f"`{name}` must be an object, not {value!r:.80}")
-    return {key: field for key, field in value.items() if field is not None}
+def _wanted_fields(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Returns the `wanted` fields that have a value, under their canonical names."""
+    fields = {}
+    for spelling, value in original.items():
+        name = canonical(str(spelling))
+        if name in wanted and _is_set(value):
+            if name in fields:
+                raise InvalidInputError(f"two fields are named `{name}`: rename one")
+            fields[name] = value
+    return fields
 
 
-def _openai_body(fields: Mapping[str, Any]) -> dict[str, Any]:
-    if not str(url := fields.get("url", "/completions")).endswith("/completions"):
-        raise InvalidInputError(f"`url` must be /v1/chat/completions or /v1/completions, not {url!r:.80}")
-    return {name: value for name, value in _object(fields, "body").items() if name not in _MOOT}
+def _unwrapped(fields: Mapping[str, Any], prompt_names: Collection[str]) -> dict[str, Any]:
+    """Returns a row's prompt and parameters, with those in its `parameters` object among the others."""
+    own = {name: value for name, value in fields.items() if name in prompt_names or name not in ENVELOPE_NAMES}
+    nested = _nested_fields(fields, "parameters") if "parameters" in fields else {}
+    return own | nested
 
 
-def _prompt(name: str, value: Any) -> str | list[dict[str, Any]]:
+def _openai_request(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the prompt and parameters of a line of an OpenAI batch file."""
+    url = fields.get("url", "/completions")
+    if not str(url).endswith("/completions"):
+        raise InvalidInputError(f"`url` must be /v1/chat/completions or /v1/completions, not {quoted(url)}")
+    body = _nested_fields(fields, "body")
+    return {name: value for name, value in body.items() if name not in _IGNORED_OPENAI_FIELDS}
+
+
+def _nested_fields(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns the fields with a value in the object `fields[name]`."""
+    nested = from_json(fields[name])
+    if not isinstance(nested, Mapping):
+        raise InvalidInputError(f"`{name}` must be an object, not {quoted(nested)}")
+    return {key: value for key, value in nested.items() if value is not None}
+
+
+def _prompt(name: str, value: Any) -> str | Conversation:
     if name == "messages":
-        value = parameters.from_json(value)
+        value = from_json(value)
     elif isinstance(value, str):
         return value
-    if not (isinstance(value, list) and value and all(isinstance(message, Mapping) for message in value)):
+    if not (_is_list_of_objects(value) and value):
         expected = "a list of messages" if name == "messages" else "text, or a list of messages"
-        raise InvalidInputError(f"`{name}` must be {expected}, not {value!r:.80}")
-    return [_message(message) for message in value]
+        raise InvalidInputError(f"`{name}` must be {expected}, not {quoted(value)}")
+    return Conversation([_message(message) for message in value])
 
 
-def _message(message: Mapping[str, Any]) -> dict[str, Any]:
-    role, content = message.get("role"), message.get("content")
+def _message(message: Mapping[str, Any]) -> Message:
+    fields = {name: value for name, value in message.items() if value is not None}
+    role = fields.pop("role", None)
+    content = fields.pop("content", None)
     # Most templates would write a misspelt role into the prompt without a word.
     if not (isinstance(role, str) and role.isascii() and role.isidentifier() and role.islower()):
-        raise InvalidInputError(f"a message's `role` must be a lower-case word such as `user`, not {role!r:.80}")
-    if message.get("tool_calls"):
+        raise InvalidInputError(f"a message's `role` must be a lower-case word such as `user`, not {quoted(role)}")
+    if fields.get("tool_calls"):
         raise InvalidInputError("`tool_calls` is not supported in a batch job")
-    if isinstance(content, list) and all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in content):
+    if _is_list_of_objects(content) and all(isinstance(part.get("text"), str) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise InvalidInputError(f"a message's `content` must be text, or a list of text parts, not {content!r:.80}")
-    return {name: value for name, value in message.items() if value is not None} | {"content": content}
+        raise InvalidInputError(f"a message's `content` must be text, or a list of text parts, not {quoted(content)}")
+    return Message(role, content, other_fields=fields)
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)

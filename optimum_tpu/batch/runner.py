@@ -5,44 +5,78 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
+from optimum_tpu.batch.output import Result
 from optimum_tpu.batch.readers.records import Record
-from optimum_tpu.batch.rows import read_id, read_row
+from optimum_tpu.batch.rows import RowId, read_id, read_row
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.batch.tasks import Generation, Scoring
-from optimum_tpu.engine.request import NoTokenError, Update
+from optimum_tpu.batch.tasks import Task, make_task
+from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, InvalidInputError
-from optimum_tpu.loading.load import Loaded
-from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import REQUEST_ERRORS
 
-Result = dict[str, Any]  # a line of the output
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 
 
 @dataclass(frozen=True)
-class _Running:
-    label: Result  # `id` and `row`
-    place: str
-    task: Generation | Scoring
+class _Label:
+    """Says which row a result belongs to."""
+
+    id: RowId
+    position: int
+    place: str  # the file and the line
+
+    def result(self, fields: Json) -> Result:
+        return {"id": self.id, "row": self.position, **fields}
+
+    def failure(self, error: Exception) -> Result:
+        return self.result({"error": f"{self.place}: {error}"})
+
+
+@dataclass(frozen=True)
+class _RunningRow:
+    label: _Label
+    task: Task
     updates: list[Update] = field(default_factory=list)  # the engine's thread gathers them here
 
 
-def _failure(label: Result, place: str, error: Exception) -> Result:
-    return {**label, "error": f"{place}: {error}"}
+@dataclass(frozen=True)
+class _RowAdvanced:
+    """From the engine's thread: a row's next updates."""
+
+    row: _RunningRow
+    updates: list[Update]
+
+
+@dataclass(frozen=True)
+class _RowRefused:
+    """From the reader: a row that never reached the engine."""
+
+    result: Result
+
+
+@dataclass(frozen=True)
+class _InputEnded:
+    """The reader's last message."""
+
+    error: BaseException | None = None
 
 
 class Runner:
     """Runs one stream of rows, once."""
 
-    def __init__(self, loaded: Loaded, tokenizer: Tokenizer, settings: Settings) -> None:
-        self._loaded, self._tokenizer, self._settings = loaded, tokenizer, settings
-        self._room = threading.Semaphore(_BATCHES_AHEAD * loaded.engine.limits.max_batch_size)
-        # Updates of a row, the result of a bad row, or, last of all from the reader, its error or None.
-        self._news: SimpleQueue[tuple[_Running, list[Update]] | Result | BaseException | None] = SimpleQueue()
+    def __init__(self, model: TextModel, settings: Settings) -> None:
+        self._model = model
+        self._engine = model.engine
+        self._settings = settings
+        self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * model.limits.max_batch_size)
+        self._messages: SimpleQueue[_RowAdvanced | _RowRefused | _InputEnded] = SimpleQueue()
         self._lock = threading.Lock()  # guards the two below
-        self._handles: dict[int, list[Sequence]] = {}  # by position, for the rows that have no result yet
+        self._handles: dict[int, Sequence] = {}  # by position, for the rows that have no result yet
         self._closed = False
 
     def run(self, records: Iterable[tuple[int, Record]]) -> Generator[Result, None, None]:
@@ -51,80 +85,85 @@ class Runner:
         reader.start()
         try:
             for result in self._collect():
-                self._room.release()
+                self._read_ahead.release()
                 yield result
         finally:
             with self._lock:
                 self._closed = True
-                self._loaded.engine.cancel(handle for handles in self._handles.values() for handle in handles)
-            self._room.release()
-            reader.join(1)  # no longer: the caller's own iterator may be waiting for a row that never comes
+                self._engine.cancel(self._handles.values())
+            self._read_ahead.release()
+            reader.join(INTERRUPT_SECONDS)  # the caller's own iterator may be waiting for a row that never comes
 
     def _read(self, records: Iterable[tuple[int, Record]]) -> None:
+        """Submits each record, on the reader's thread."""
         try:
             for position, record in records:
-                self._room.acquire()
+                self._read_ahead.acquire()
                 if self._closed:
                     return
-                label = {"id": read_id(record, position), "row": position}
-                try:
-                    self._submit(_Running(label, record.place, self._task(record, position)))
-                except InvalidInputError as error:
-                    self._news.put(_failure(label, record.place, error))
-            self._news.put(None)
+                self._submit(position, record)
         except BaseException as error:
-            self._news.put(error)
+            self._messages.put(_InputEnded(error))
+        else:
+            self._messages.put(_InputEnded())
 
-    def _task(self, record: Record, position: int) -> Generation | Scoring:
-        row = read_row(record, self._settings)
-        if self._settings.score:
-            return Scoring(row, self._tokenizer)
-        return Generation(row, position, self._settings, self._loaded, self._tokenizer)
-
-    def _submit(self, running: _Running) -> None:
+    def _submit(self, position: int, record: Record) -> None:
+        label = _Label(read_id(record, position), position, record.place)
+        try:
+            task = make_task(read_row(record, self._settings), position, self._settings, self._model)
+        except InvalidInputError as error:
+            self._messages.put(_RowRefused(label.failure(error)))
+            return
+        listener = partial(self._on_update, _RunningRow(label, task))
         with self._lock:
             if not self._closed:
-                handles = self._loaded.engine.submit([running.task.request], partial(self._hear, running))
-                self._handles[running.label["row"]] = handles
+                (self._handles[position],) = self._engine.submit([task.request], listener)
 
-    def _hear(self, running: _Running, update: Update) -> None:
-        """On the engine's thread. To wake the collector for every token would take time from the step loop."""
-        running.updates.append(update)
-        if update.finish or running.task.watches:
-            self._news.put((running, running.updates.copy()))
-            running.updates.clear()
+    def _on_update(self, row: _RunningRow, update: Update) -> None:
+        """Gathers a row's updates, on the engine's thread. To wake the collector for each would slow the steps."""
+        row.updates.append(update)
+        if update.finish or row.task.needs_each_update:
+            self._messages.put(_RowAdvanced(row, row.updates.copy()))
+            row.updates.clear()
 
     def _collect(self) -> Iterator[Result]:
-        reading, failure = True, None
-        while reading or self._handles:
-            news = self._news.get()
-            if isinstance(news, dict):
-                yield news
-            elif not isinstance(news, tuple):
-                reading, failure = False, news
-            elif result := self._advance(*news):
+        """Yields the results. If the reader failed, raises its error after those of the rows that it had read."""
+        end: _InputEnded | None = None
+        while end is None or self._handles:
+            message = next_item(self._messages)
+            if isinstance(message, _InputEnded):
+                end = message
+            elif isinstance(message, _RowRefused):
+                yield message.result
+            elif result := self._advance(message.row, message.updates):
                 yield result
-        if failure:
-            raise failure
+        if end.error:
+            raise end.error
 
-    def _advance(self, running: _Running, updates: list[Update]) -> Result | None:
+    def _advance(self, row: _RunningRow, updates: list[Update]) -> Result | None:
+        """Gives a row its updates. If they end it, cancels its request and returns its result."""
+        position = row.label.position
         with self._lock:
-            if running.label["row"] not in self._handles:  # it ran on past a stop string
+            if position not in self._handles:  # it ran on past a stop string
                 return None
-        if result := self._result(running, updates):
+        result = _result(row, updates)
+        if result:
             with self._lock:
-                self._loaded.engine.cancel(self._handles.pop(running.label["row"]))
+                self._engine.cancel([self._handles.pop(position)])
         return result
 
-    def _result(self, running: _Running, updates: list[Update]) -> Result | None:
-        for update in updates:
-            if isinstance(update.error, NoTokenError):  # the row would meet it again on every run
-                return _failure(running.label, running.place, update.error)
-            if update.error:  # not the row's fault, so it must not be recorded: the next run tries it again
-                raise DeviceError(f"the engine failed, so the job stopped: {update.error}") from update.error
-            try:
-                if result := running.task.take(update):
-                    return running.label | result
-            except InvalidInputError as error:
-                return _failure(running.label, running.place, error)
-        return None
+
+def _result(row: _RunningRow, updates: list[Update]) -> Result | None:
+    """Returns the row's result, if it has one after these updates."""
+    for update in updates:
+        if isinstance(update.error, REQUEST_ERRORS):  # the row would meet it again on every run
+            return row.label.failure(update.error)
+        if update.error:  # not the row's fault, so it must not be recorded: the next run tries it again
+            raise DeviceError(f"the engine failed, so the job stopped: {update.error}") from update.error
+        try:
+            fields = row.task.take(update)
+        except InvalidInputError as error:
+            return row.label.failure(error)
+        if fields:
+            return row.label.result(fields)
+    return None

@@ -1,12 +1,12 @@
 """What a job is asked to do, apart from its model and its files."""
 
 import io
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from optimum_tpu.batch.parameters import read_parameters
+from optimum_tpu.batch.parameters import STOP_NAMES, read_parameters, stop_from_text
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.parameters import GenerationParameters
 
 FORMATS = ("json", "csv", "unquoted-tsv", "parquet", "text")
 
@@ -18,14 +18,19 @@ class Settings:
     encoding: str | None = None
     chat: bool = False
     score: bool = False
-    shard: tuple[int, int] = (0, 1)
-    parameters: Mapping[str, Any] = field(default_factory=dict)  # for rows that have none of their own
+    shard: tuple[int, int] = (0, 1)  # the job's index, and the number of shards
+    parameters: GenerationParameters = field(default_factory=GenerationParameters)  # a row's own override them
 
     @classmethod
     def of(cls, **keywords: Any) -> "Settings":
-        """Keywords that are not fields are generation parameters."""
-        own = {x.name: keywords.pop(x.name, None) for x in fields(cls) if x.name != "parameters"}
+        """Returns the settings for a job's keywords. Those that are not fields are generation parameters.
+
+        They are read like a table's cells. Manifests record the outcome, so it must stay the same for every keyword.
+        """
+        own = {name: keywords.pop(name, None) for name in _own_defaults()}
         given = {name: value for name, value in own.items() if value is not None}
+        for name in keywords.keys() & STOP_NAMES:
+            keywords[name] = stop_from_text(keywords[name])
         return cls(**given, parameters=read_parameters(keywords))
 
     def __post_init__(self) -> None:
@@ -40,15 +45,25 @@ class Settings:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise InvalidInputError(f"{self.encoding!r} is not a text encoding: try cp1252 or utf-8") from None
-        if self.score and self.parameters:
-            raise InvalidInputError(f"`{next(iter(self.parameters))}` has no effect with `score`: remove one of them")
+        if self.score and (given := list(self.parameters.given())):
+            raise InvalidInputError(f"`{given[0]}` has no effect with `score`: remove one of them")
 
     def owns(self, position: int) -> bool:
+        """Whether the row at this position is in the job's shard."""
         index, count = self.shard
         return position % count == index
 
-    def chosen(self) -> dict[str, Any]:
-        """Only what differs from the defaults, so that a new setting leaves older outputs resumable."""
-        defaults = asdict(Settings())
-        own = {name: value for name, value in asdict(self).items() if value != defaults[name]}
-        return own.pop("parameters", {}) | own
+    def owned_rows(self, rows: int) -> int:
+        """Returns how many of the first `rows` rows are in the job's shard."""
+        index, count = self.shard
+        return len(range(index, rows, count))
+
+    def given(self) -> dict[str, Any]:
+        """Returns what differs from the defaults, so that a new setting leaves older outputs resumable."""
+        own = {name: getattr(self, name) for name, default in _own_defaults().items() if getattr(self, name) != default}
+        return self.parameters.given() | own
+
+
+def _own_defaults() -> dict[str, Any]:
+    """Returns the default of each setting that is not a generation parameter."""
+    return {setting.name: setting.default for setting in fields(Settings) if setting.name != "parameters"}

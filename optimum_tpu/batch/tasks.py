@@ -1,91 +1,140 @@
 """One row's work: the request that it makes of the engine, and the result that its updates add up to."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
-from optimum_tpu.batch.parameters import merge
 from optimum_tpu.batch.rows import Row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.loading.load import Loaded
-from optimum_tpu.text.parameters import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
-from optimum_tpu.text.stream import Detokenizer, StopStrings
-from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.text.model import TextModel
+from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import Decode, ReplyDecoder, decode_after
+
+_DEFAULT_SEED = 0
+_MAX_LOSS = 700  # its exponential still fits a float
+_SCORING = GenerationParameters(max_new_tokens=0, prompt_logprobs=True, use_checkpoint_defaults=False)
 
 
-class Generation:
-    def __init__(self, row: Row, position: int, settings: Settings, loaded: Loaded, tokenizer: Tokenizer) -> None:
-        prompt = tokenizer.encode(row.prompt) if isinstance(row.prompt, str) else tokenizer.encode_chat(row.prompt)
-        parameters, config = merge(settings.parameters, row.parameters), loaded.generation_config
-        # Rows that share the job's seed draw apart, by position. A row's own seed draws the same wherever it stands.
-        defaults = replace(default_sampling(config), seed=0, choice=0 if "seed" in row.parameters else position)
-        room = max(1, loaded.engine.limits.max_total_tokens - len(prompt))
-        self.request = Request(
-            prompt,
-            parameters.get("max_new_tokens", min(room, DEFAULT_NEW_TOKENS)),
-            with_parameters(parameters, defaults),
-            eos_token_ids(config),
-            parameters.get("min_new_tokens", 0),
-        )
-        self._decode, self._stop = tokenizer.decode, parameters.get("stop", ())
+class Task(Protocol):
+    request: Request
+    needs_each_update: bool  # it may end before the engine ends it, so it must see each update at once
+
+    def take(self, update: Update) -> Json | None:
+        """Takes the request's next update. Returns the fields of the row's result, as soon as there is one."""
+
+
+def make_task(row: Row, position: int, settings: Settings, model: TextModel) -> Task:
+    if settings.score:
+        return _ScoringTask(row, model)
+    parameters = _row_parameters(row, position, settings)
+    request = model.request(row.prompt, parameters)
+    if parameters.stop:
+        return _GenerationWithStops(request, model.tokenizer.decode, parameters.stop)
+    return _PlainGeneration(request, model.tokenizer.decode)
+
+
+def _row_parameters(row: Row, position: int, settings: Settings) -> GenerationParameters:
+    """Returns the job's parameters, overridden by the row's.
+
+    Rows that share the job's seed draw apart, by position. A row's own seed draws the same wherever it stands.
+    """
+    parameters = settings.parameters.overridden_by(row.parameters)
+    if row.parameters.seed is not None:
+        return parameters
+    seed = _DEFAULT_SEED if parameters.seed is None else parameters.seed
+    return replace(parameters, seed=seed, choice=position)
+
+
+def _generation_result(request: Request, text: str, generated_tokens: int, cut_short: bool) -> Json:
+    return {
+        "text": text,
+        "finish_reason": "length" if cut_short else "stop",
+        "prompt_tokens": len(request.prompt),
+        "completion_tokens": generated_tokens,
+    }
+
+
+class _PlainGeneration:
+    """Only the engine ends it, so its text is decoded once, at the end."""
+
+    needs_each_update = False
+
+    def __init__(self, request: Request, decode: Decode) -> None:
+        self.request = request
+        self._decode = decode
         self._tokens: list[int] = []
-        self._watch = (Detokenizer(self._decode, prompt), StopStrings(self._stop)) if self._stop else None
 
-    @property
-    def watches(self) -> bool:
-        """Whether it may end before the engine ends it, and so must see each update at once."""
-        return self._watch is not None
-
-    def take(self, update: Update) -> dict[str, Any] | None:
-        """Returns the result as soon as there is one."""
+    def take(self, update: Update) -> Json | None:
         assert update.token
         self._tokens.append(update.token.id)
-        if self._watch and not update.finish:
-            detokenizer, stops = self._watch
-            stops.push(detokenizer.push(update.token.id))
-            return None if stops.matched is None else self._result(eos=False)
-        return self._result(eos=update.finish == "eos") if update.finish else None
-
-    def _result(self, eos: bool) -> dict[str, Any]:
-        prompt, tokens = list(self.request.prompt), self._tokens[:-1] if eos else self._tokens
-        before, whole = self._decode(prompt), self._decode(prompt + tokens)  # alone, it might lose a leading space
-        stops = StopStrings(self._stop)
-        text = stops.push(whole[len(before) :] if whole.startswith(before) else self._decode(tokens)) + stops.flush()
-        return {
-            "text": text,
-            "finish_reason": "stop" if eos or stops.matched is not None else "length",
-            "prompt_tokens": len(prompt),
-            "completion_tokens": len(self._tokens),
-        }
+        if not update.finish:
+            return None
+        ended_with_eos = update.finish == "eos"
+        text_tokens = self._tokens[:-1] if ended_with_eos else self._tokens
+        text = decode_after(self._decode, list(self.request.prompt), text_tokens)
+        return _generation_result(self.request, text, len(self._tokens), cut_short=not ended_with_eos)
 
 
-class Scoring:
-    watches = False
+class _GenerationWithStops:
+    """Its text is decoded as it arrives, so that a stop string ends it at once."""
 
-    def __init__(self, row: Row, tokenizer: Tokenizer) -> None:
+    needs_each_update = True
+
+    def __init__(self, request: Request, decode: Decode, stop: Sequence[str]) -> None:
+        self.request = request
+        self._decoder = ReplyDecoder(request, decode, stop)
+        self._texts: list[str] = []
+
+    def take(self, update: Update) -> Json | None:
+        piece = self._decoder.push(update)
+        self._texts.append(piece.text)
+        if not piece.finish_reason:
+            return None
+        cut_short = piece.finish_reason == "length"
+        return _generation_result(self.request, "".join(self._texts), self._decoder.generated_tokens, cut_short)
+
+
+class _ScoringTask:
+    """Scores the row's completion, or all of its prompt if it has none."""
+
+    needs_each_update = False
+
+    def __init__(self, row: Row, model: TextModel) -> None:
         if isinstance(row.prompt, str):
-            text, special = row.prompt, True
+            text = row.prompt
+            encode: Callable[[str], list[int]] = model.tokenizer.encode
         else:
-            text, special = tokenizer.render_chat(row.prompt, add_generation_prompt=bool(row.completion)), False
-        tokens = tokenizer.encode(text + (row.completion or ""), special)
-        context = tokenizer.encode(text, special) if row.completion else []
+            text = model.render(replace(row.prompt, add_generation_prompt=bool(row.completion)))
+            encode = model.tokenizer.encode_rendered
+        tokens = encode(text + (row.completion or ""))
         # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
-        self._first = max(1, next((i for i, (a, b) in enumerate(zip(context, tokens)) if a != b), len(context)))
-        if len(tokens) <= self._first:
+        context_length = _common_prefix_length(encode(text), tokens) if row.completion else 0
+        self._first_scored = max(1, context_length)
+        if len(tokens) <= self._first_scored:
             raise InvalidInputError("there is nothing to score: the first token has no probability, and none follows")
-        self.request = Request(tokens, 0, prompt_logprobs=True)
+        self.request = model.request(tokens, _SCORING)
 
-    def take(self, update: Update) -> dict[str, Any]:
+    def take(self, update: Update) -> Json:
         assert update.prompt
-        logprobs = [token.logprob for token in update.prompt[self._first :] if token.logprob is not None]
-        total = sum(logprobs)
-        if not -total / len(logprobs) < 700:  # also true of NaN; JSON has neither that nor infinity
+        logprobs = [token.logprob for token in update.prompt[self._first_scored :] if token.logprob is not None]
+        log_likelihood = sum(logprobs)
+        loss = -log_likelihood / len(logprobs)
+        if math.isnan(loss) or loss >= _MAX_LOSS:  # JSON has neither NaN nor infinity
             raise InvalidInputError("the perplexity is not finite (float16 can overflow: try bfloat16)")
         return {
-            "log_likelihood": total,
-            "perplexity": math.exp(-total / len(logprobs)),
+            "log_likelihood": log_likelihood,
+            "perplexity": math.exp(loss),
             "prompt_tokens": len(update.prompt),
             "scored_tokens": len(logprobs),
         }
+
+
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (ours, theirs) in enumerate(zip(first, second)):
+        if ours != theirs:
+            return index
+    return min(len(first), len(second))

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments
+from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, load_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,17 +16,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    from optimum_tpu.cli.replies import Replier
+    from optimum_tpu.cli.replies import closing_model, generation_parameters, print_reply
+    from optimum_tpu.text.chat.conversation import Conversation
+    from optimum_tpu.text.model import load_text_model
 
-    replier = Replier(args)
-    tokenizer = replier.tokenizer
-    if args.raw or not tokenizer.has_chat_template:
-        prompt = tokenizer.encode(args.prompt)
-    else:
-        prompt = tokenizer.encode_chat([{"role": "user", "content": args.prompt}])
-    _, times = replier.reply(prompt)
-    report = f"{replier.loaded}: {len(times)} tokens, the first after {times[0] - started:.1f} s of start-up"
-    if len(times) > 1:
-        report += f", then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
-    print(report, file=sys.stderr)
+    parameters = generation_parameters(args)
+    model = load_text_model(args.model_id, load_options(args))
+    use_template = model.tokenizer.has_chat_template and not args.raw
+    prompt = Conversation.from_user(args.prompt) if use_template else args.prompt
+    with closing_model(model):
+        reply = print_reply(model, prompt, parameters)
+    print(f"{model.loaded}: {_speed(reply.token_times, started)}", file=sys.stderr)
     return 0
+
+
+def _speed(token_times: list[float], started: float) -> str:
+    """Returns a sentence on how soon and how fast the tokens came."""
+    first, *later = token_times
+    report = f"{len(token_times)} tokens, the first after {first - started:.1f} s of start-up"
+    if later:
+        report += f", then {len(later) / (later[-1] - first):.1f} tokens/s"
+    return report

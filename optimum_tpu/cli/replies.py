@@ -1,46 +1,65 @@
-"""Streams a model's replies to stdout, for `generate` and `chat`."""
+"""Runs a model for the commands: streams its replies to stdout, and leaves at once on Ctrl-C."""
 
 import argparse
+import os
+import signal
+import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
-from optimum_tpu.checkpoint.hub import Repository
-from optimum_tpu.cli.arguments import load_options
-from optimum_tpu.engine.request import Request, Sampling
-from optimum_tpu.loading.load import load_pretrained
-from optimum_tpu.text.parameters import DEFAULT_NEW_TOKENS, default_sampling, eos_token_ids, with_parameters
-from optimum_tpu.text.stream import Detokenizer
-from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.text.model import INTERRUPT_SECONDS, Prompt, TextModel
+from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.stream import ReplyDecoder
+
+_INTERRUPTED = 128 + signal.SIGINT  # the exit status, as a shell reports it
 
 
-class Replier:
-    def __init__(self, args: argparse.Namespace, chat: bool = False) -> None:
-        options = load_options(args)
-        given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-        self._sampling = {name: value for name, value in given.items() if value is not None}
-        self._max_new_tokens = args.max_new_tokens
-        Sampling(**self._sampling)  # a bad flag is refused before the model loads, and so is a model that cannot chat
-        repository = Repository(args.model_id, options)
-        self.tokenizer = Tokenizer.load(repository, options)
-        if chat:
-            self.tokenizer.render_chat([{"role": "user", "content": ""}])
-        self.loaded = load_pretrained(repository, options)
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_times: list[float]  # when each token arrived, by `time.monotonic`
 
-    def reply(self, prompt: list[int]) -> tuple[str, list[float]]:
-        """Returns the text, and when each token arrived."""
-        engine, config = self.loaded.engine, self.loaded.generation_config
-        sampling = with_parameters(self._sampling, default_sampling(config))
-        room = max(1, engine.limits.max_total_tokens - len(prompt))
-        request = Request(
-            prompt, self._max_new_tokens or min(room, DEFAULT_NEW_TOKENS), sampling, eos_token_ids(config)
-        )
-        detokenizer, text, times = Detokenizer(self.tokenizer.decode, prompt), "", []
-        with closing(engine.stream([request])) as updates:
-            for update in updates:
-                times.append(time.monotonic())
-                piece = detokenizer.push(update.token.id) if update.token and update.finish != "eos" else ""
-                piece += detokenizer.flush() if update.finish else ""
-                print(piece, end="", flush=True)
-                text += piece
-        print(flush=True)
-        return text, times
+
+def generation_parameters(args: argparse.Namespace) -> GenerationParameters:
+    """Returns the parameters that the flags of `add_reply_arguments` give, or refuses a bad one."""
+    return GenerationParameters(
+        max_new_tokens=args.max_new_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+    )
+
+
+def print_reply(model: TextModel, prompt: Prompt, parameters: GenerationParameters) -> Reply:
+    """Generates a reply, and prints it as it arrives."""
+    request = model.request(prompt, parameters)
+    decoder = ReplyDecoder(request, model.tokenizer.decode)
+    texts = []
+    token_times = []
+    with closing(model.engine.stream([request])) as updates:
+        for update in updates:
+            token_times.append(time.monotonic())
+            piece = decoder.push(update)
+            texts.append(piece.text)
+            print(piece.text, end="", flush=True)
+    print(flush=True)
+    return Reply("".join(texts), token_times)
+
+
+@contextmanager
+def closing_model(model: TextModel) -> Iterator[None]:
+    """Closes the model at the end. Ctrl-C in a long step ends the process, since Python would wait for the step."""
+    timeout = None
+    try:
+        yield
+    except KeyboardInterrupt:
+        timeout = INTERRUPT_SECONDS
+        raise
+    finally:
+        if not model.close(timeout):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(_INTERRUPTED)

@@ -14,17 +14,19 @@ from optimum_tpu.server.settings import Settings
 
 _LIMITS = [option for option in fields(Settings) if option.metadata]
 _SWITCHES = ("trust_remote_code", "json_output", "skip_warmup")
+_NAMED_LIKE_THEIR_VARIABLES = (
+    *"model_id revision dtype quantize max_total_tokens max_batch_size api_key log_level".split(),
+    *_SWITCHES,
+    *(option.name for option in _LIMITS),
+)
 # The variables that stand in for each flag. The first that is set counts.
 _VARIABLES = {
-    **{name: [name.upper()] for name in (*_SWITCHES, *(option.name for option in _LIMITS))},
-    **{name: [name.upper()] for name in "model_id revision dtype quantize max_total_tokens max_batch_size".split()},
+    **{name: [name.upper()] for name in _NAMED_LIKE_THEIR_VARIABLES},
     "tensor_parallel": ["NUM_SHARD"],
     "max_step_tokens": ["MAX_BATCH_PREFILL_TOKENS"],
     "cache_tokens": ["MAX_BATCH_TOTAL_TOKENS"],
     "max_input_tokens": ["MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"],
     "port": ["AIP_HTTP_PORT", "PORT"],
-    "api_key": ["API_KEY"],
-    "log_level": ["LOG_LEVEL"],
 }
 # TGI's other flags. The first kind only tunes TGI; to ignore one of the second would change what clients get.
 _IGNORED = (
@@ -36,8 +38,17 @@ _REFUSED = (
     "rope_scaling rope_factor kv_cache_dtype lora_adapters tokenizer_config_path weights_cache_override "
     "disable_grammar_support ngrok ngrok_authtoken ngrok_edge"
 ).split()
-_TRUTH = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("", "0", "false", "no", "off"), False)}
-_LEVELS = {"trace": "DEBUG", "warn": "WARNING", **{x.lower(): x for x in ("DEBUG", "INFO", "WARNING", "ERROR")}}
+_TRUE_WORDS = ("1", "true", "yes", "on")
+_FALSE_WORDS = ("", "0", "false", "no", "off")
+_LOG_LEVELS = {
+    "trace": "DEBUG",
+    "debug": "DEBUG",
+    "info": "INFO",
+    "warn": "WARNING",
+    "warning": "WARNING",
+    "error": "ERROR",
+}
+_FOLLOWER_EXTRA_SECONDS = 10  # for the first host to close the model, once it has drained
 logger = logging.getLogger(__name__)
 
 
@@ -59,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in (*_IGNORED, *_REFUSED):
         parser.add_argument(_flag(name), nargs="?", const="true", help=argparse.SUPPRESS)
     for name, variables in _VARIABLES.items():
-        if value := next(filter(None, map(os.environ.get, variables)), None):
+        if value := _first_set(variables):
             parser.set_defaults(**{name: value})  # argparse converts a default that is a string
 
 
@@ -71,29 +82,26 @@ def run(args: argparse.Namespace) -> int:
 
     if is_follower(options):
         # Every host gets the signal, and the first needs this one for as long as it drains.
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(settings.graceful_termination_timeout + 10))
+        seconds_left = settings.graceful_termination_timeout + _FOLLOWER_EXTRA_SECONDS
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds_left))
         load_pretrained(args.model_id, options)  # does not return
     serve(args.model_id, options, settings)
     return 0
 
 
 def configure(args: argparse.Namespace) -> Settings:
-    """Settles what argparse cannot, in `args` too, and starts the log."""
+    """Returns the server's settings, and starts the log. It also settles in `args` what argparse cannot."""
     for name in _SWITCHES:
         setattr(args, name, _is_true(name.upper(), str(getattr(args, name))))
     if _is_true("QUANTIZATION", os.environ.get("QUANTIZATION", "")):
         args.quantize = args.quantize or "int8"
-    # TGI's variable may go on to name the levels of its Rust modules.
-    if (level := _LEVELS.get(args.log_level.partition(",")[0].lower())) is None:
-        raise InvalidInputError(f"--log-level (LOG_LEVEL) must be debug, info, warning or error, not {args.log_level}")
-    logs.configure(level, args.json_output)
+    logs.configure(_log_level(args.log_level), args.json_output)
     _check_other_flags(args)
-    origins = args.cors_allow_origin or [os.environ.get("CORS_ALLOW_ORIGIN", "")]
     return Settings(
         hostname=args.hostname or _address_variable() or Settings.hostname,
         port=args.port,
         api_key=args.api_key,
-        cors_allow_origin=tuple(",".join(origins).replace(",", " ").split()),
+        cors_allow_origin=_origins(args.cors_allow_origin or [os.environ.get("CORS_ALLOW_ORIGIN", "")]),
         skip_warmup=args.skip_warmup,
         predict_route=os.environ.get("AIP_PREDICT_ROUTE"),
         health_route=os.environ.get("AIP_HEALTH_ROUTE"),
@@ -101,18 +109,38 @@ def configure(args: argparse.Namespace) -> Settings:
     )
 
 
+def _first_set(variables: list[str]) -> str | None:
+    """Returns the value of the first of the environment variables that is not empty."""
+    return next((os.environ[variable] for variable in variables if os.environ.get(variable)), None)
+
+
+def _log_level(given: str) -> str:
+    """Returns Python's name for a level. TGI's variable may go on to name the levels of its Rust modules."""
+    name, _, _ = given.lower().partition(",")
+    if name not in _LOG_LEVELS:
+        raise InvalidInputError(f"--log-level (LOG_LEVEL) must be debug, info, warning or error, not {given}")
+    return _LOG_LEVELS[name]
+
+
+def _origins(lists: list[str]) -> tuple[str, ...]:
+    """Returns the origins in texts that each list some, between commas or spaces."""
+    return tuple(origin for text in lists for origin in text.replace(",", " ").split())
+
+
 def _check_other_flags(args: argparse.Namespace) -> None:
+    """Refuses, or warns of, each of TGI's flags that is set and has no effect here."""
     for name in (*_REFUSED, *_IGNORED):
         variable = "" if name == "env" else os.environ.get(name.upper(), "")  # ENV is the shell's
-        value, label = getattr(args, name) or variable, f"{_flag(name)} ({name.upper()})"
-        if name in _REFUSED and _TRUTH.get(value.lower(), True):
+        value = getattr(args, name) or variable
+        label = f"{_flag(name)} ({name.upper()})"
+        if name in _REFUSED and value.lower() not in _FALSE_WORDS:
             raise UnsupportedError(f"{label} is not supported, and ignoring it would change the results: remove it")
         if name in _IGNORED and value:
             logger.warning("%s only tunes text-generation-inference, and is ignored", label)
 
 
 def _address_variable() -> str | None:
-    """Containers set HOSTNAME to their own name, which is no address to bind."""
+    """Returns HOSTNAME if it is an IP address. Containers set it to their own name, which is none to bind."""
     try:
         return str(ipaddress.ip_address(os.environ.get("HOSTNAME", "")))
     except ValueError:
@@ -120,9 +148,9 @@ def _address_variable() -> str | None:
 
 
 def _is_true(variable: str, value: str) -> bool:
-    if value.lower() not in _TRUTH:
+    if value.lower() not in (*_TRUE_WORDS, *_FALSE_WORDS):
         raise InvalidInputError(f"{variable} must be true or false, not {value!r}")
-    return _TRUTH[value.lower()]
+    return value.lower() in _TRUE_WORDS
 
 
 def _flag(name: str) -> str:

@@ -1,18 +1,101 @@
-"""The jobs of one HTTP request while the engine runs them. Everything here happens on the event loop."""
+"""Requests while the engine runs them: their updates cross from its thread to the event loop, and become text."""
 
 import asyncio
+import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from optimum_tpu.engine.request import Update
+from optimum_tpu.engine.engine import Engine, StepReport
+from optimum_tpu.engine.request import Listener, Request, Update
+from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.exchange import Job, Piece, Writer
-from optimum_tpu.server.relay import Relay
+from optimum_tpu.text.stream import REQUEST_ERRORS, Piece, ReplyDecoder
 
-BACKLOG = 1024  # tokens of each job that may wait for a client whose connection is full
+BACKLOG = 1024  # tokens of each sequence that may wait for a client whose connection is full
+logger = logging.getLogger(__name__)
+
+
+class _Delivery(NamedTuple):
+    """An update on its way to the event loop."""
+
+    listener: Listener
+    update: Update
+
+
+class EngineClient:
+    """The engine as the event loop sees it. It also knows whether the engine is well."""
+
+    def __init__(self, engine: Engine, on_step: Callable[[StepReport], None]) -> None:
+        self.failing = False  # no step has succeeded since the last one that failed
+        self._engine = engine
+        self._on_step = on_step
+        self._deliveries: deque[_Delivery] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._probing = False
+        engine.on_step = self._after_step
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the engine has been in its current step."""
+        return self._engine.stats().stalled_seconds
+
+    def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
+        """Queues the requests, and returns their handles. `listener` is called on the running event loop."""
+        self._loop = asyncio.get_running_loop()
+
+        def enqueue(update: Update) -> None:
+            if update.finish == "cancelled":
+                return
+            self._deliveries.append(_Delivery(listener, update))
+            if update.error:  # a step that failed is not reported, so nothing else would wake the loop
+                self._note_error(update.error)
+                self._wake_loop()
+
+        try:
+            return self._engine.submit(requests, enqueue)
+        except DeviceError as error:
+            self._note_error(error)
+            raise
+
+    def cancel(self, handles: Iterable[Sequence]) -> None:
+        self._engine.cancel(handles)
+
+    def probe(self) -> None:
+        """Tries one token on an engine that has failed. An unhealthy server gets no request that would."""
+        if self.failing and not self._probing:
+            with suppress(DeviceError):
+                self.submit([Request(prompt=[0], max_new_tokens=1)], self._end_probe)
+                self._probing = True
+
+    def _end_probe(self, update: Update) -> None:
+        self._probing = False
+
+    def _note_error(self, error: Exception) -> None:
+        if not self.failing and not isinstance(error, REQUEST_ERRORS):
+            self.failing = True
+            logger.error("The engine failed: %s", error)
+
+    def _after_step(self, report: StepReport) -> None:
+        self.failing = False
+        self._on_step(report)
+        self._wake_loop()
+
+    def _wake_loop(self) -> None:
+        """Has the loop deliver the updates. It is done once a step, since it costs the engine the interpreter lock."""
+        if self._deliveries and self._loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        for _ in range(len(self._deliveries)):
+            listener, update = self._deliveries.popleft()
+            listener(update)
 
 
 @dataclass(frozen=True)
@@ -30,90 +113,119 @@ class Timings:
         return self.validation + self.queue + self.inference
 
 
-class Generation:
-    """It runs at the engine's pace, whether or not anybody reads it. `on_end` is called once, when it is over."""
+class InflightRequest:
+    """The sequences of one HTTP request. Everything here happens on the event loop.
 
-    def __init__(self, jobs: list[Job], relay: Relay, arrived: float, on_end: Callable[["Generation"], None]) -> None:
-        self.jobs = jobs
+    They run at the engine's pace, whether or not anybody reads them. `on_end` is called once, when all have ended.
+    """
+
+    def __init__(
+        self,
+        decoders: list[ReplyDecoder],
+        engine: EngineClient,
+        arrival_time: float,
+        on_end: Callable[["InflightRequest"], None],
+    ) -> None:
+        self.decoders = decoders
         self.error: ApiError | None = None
-        self._engine, self._on_end = relay.engine, on_end
-        self._writers = [Writer(job) for job in jobs]
-        self._running = len(jobs)
-        self._pieces: list[Piece] = []
-        self._news = asyncio.Event()
-        self._sending = False
-        self._arrived, self._submitted = arrived, time.monotonic()
-        self._queued = self._first = self._last = 0.0
-        self._handles = relay.submit([job.request for job in jobs], self._receive)
+        self._engine = engine
+        self._on_end = on_end
+        self._unfinished = len(decoders)
+        self._pieces: list[Piece] = []  # those that nobody has read yet
+        self._changed = asyncio.Event()
+        self._sending = False  # the reader is busy with earlier pieces
+
+        self._arrival_time = arrival_time
+        self._submit_time = time.monotonic()
+        self._first_token_time = 0.0
+        self._last_token_time = 0.0
+        self._queued_seconds = 0.0
+        self._handles = engine.submit([decoder.request for decoder in decoders], self._receive)
 
     @property
-    def generated_tokens(self) -> list[int]:
-        return [writer.tokens for writer in self._writers]
+    def prompt_tokens(self) -> int:
+        return sum(len(decoder.request.prompt) for decoder in self.decoders)
 
     @property
-    def prompt_tokens(self) -> list[int]:
-        return [len(job.request.prompt) for job in self.jobs]
+    def generated_tokens(self) -> int:
+        return sum(decoder.generated_tokens for decoder in self.decoders)
 
     @property
     def timings(self) -> Timings:
-        inference = self._last - self._submitted - self._queued
-        per_token = inference / max(1, *self.generated_tokens)
-        return Timings(self._submitted - self._arrived, self._queued, inference, self._first - self._arrived, per_token)
+        inference = self._last_token_time - self._submit_time - self._queued_seconds
+        longest_reply = max(decoder.generated_tokens for decoder in self.decoders)
+        return Timings(
+            validation=self._submit_time - self._arrival_time,
+            queue=self._queued_seconds,
+            inference=inference,
+            first_token=self._first_token_time - self._arrival_time,
+            per_token=inference / max(1, longest_reply),
+        )
 
     async def stream(self) -> AsyncIterator[list[Piece]]:
-        """Yields whatever has arrived since the last time."""
-        while self._running or self._pieces:
+        """Yields the pieces that have arrived since the last time. Raises the error, if the request fails."""
+        while self._unfinished or self._pieces:
             if self._pieces:
-                pieces, self._pieces, self._sending = self._pieces, [], True
+                pieces = self._pieces
+                self._pieces = []
+                self._sending = True
                 yield pieces
                 self._sending = False
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
         if self.error:
             raise self.error
 
     async def outputs(self) -> list[list[Piece]]:
-        outputs: list[list[Piece]] = [[] for _ in self.jobs]
+        """Waits for the end, and returns the pieces of each sequence."""
+        outputs: list[list[Piece]] = [[] for _ in self.decoders]
         async for pieces in self.stream():
             for piece in pieces:
                 outputs[piece.index].append(piece)
         return outputs
 
     def fail(self, error: ApiError) -> None:
-        """Does nothing once it is over."""
-        if self._running:
-            self.error, self._running = error, 0
+        """Cancels the sequences and ends the request with an error, unless it has already ended."""
+        if self._unfinished:
+            self.error = error
+            self._unfinished = 0
             self._engine.cancel(self._handles)
             self._end()
 
     def _receive(self, update: Update) -> None:
-        if self._running and not self._writers[update.index].ended:
-            try:
-                self._write(update)
-            except Exception as error:  # the other requests' updates are waiting behind this one
-                self.fail(ApiError.of(error))
+        decoder = self.decoders[update.index]
+        if not self._unfinished or decoder.finished:
+            return
+        try:
+            self._check(update)
+            self._add(decoder.push(update), update.queued_seconds)
+        except Exception as error:  # the other requests' updates are waiting behind this one
+            self.fail(ApiError.of(error))
 
-    def _write(self, update: Update) -> None:
+    def _check(self, update: Update) -> None:
+        """Raises if the request cannot go on."""
         if update.error:
             raise update.error
         if update.prompt and any(math.isnan(token.logprob or 0) for token in update.prompt):
             raise DeviceError("the logits are not finite (float16 can overflow: try bfloat16)")
-        if self._sending and len(self._pieces) >= BACKLOG * len(self.jobs):
+        if self._sending and len(self._pieces) >= BACKLOG * len(self.decoders):
             raise ApiError("incomplete_generation", "Incomplete generation: the client stopped reading")
-        self._last = time.monotonic()
-        if not self._first:
-            self._first, self._queued = self._last, update.queued_seconds
-        piece = self._writers[update.index].push(update)
+
+    def _add(self, piece: Piece, queued_seconds: float) -> None:
+        self._last_token_time = time.monotonic()
+        if not self._first_token_time:
+            self._first_token_time = self._last_token_time
+            self._queued_seconds = queued_seconds
         self._pieces.append(piece)
-        self._news.set()
-        if piece.ending:
-            self._engine.cancel([self._handles[piece.index]])  # the engine knows nothing of stop strings
-            self._running -= 1
-            if not self._running:
+        self._changed.set()
+        if piece.finish_reason:
+            self._engine.cancel([self._handles[piece.index]])  # after a stop string, it would run on
+            self._unfinished -= 1
+            if not self._unfinished:
                 self._end()
 
     def _end(self) -> None:
         self._handles = []  # they lead back here, and the cycle would keep the prompts until a collection
-        self._news.set()
+        self._changed.set()
         self._on_end(self)

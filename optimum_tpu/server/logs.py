@@ -18,7 +18,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure(level: str, as_json: bool) -> None:
-    """The level is this package's alone: at their lower levels, libraries log URLs and headers."""
+    """Starts the log. The level is this package's alone: at their lower levels, libraries log URLs and headers."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -8,61 +8,82 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from optimum_tpu.engine.engine import Engine, StepReport
-from optimum_tpu.server.inflight import Generation
+from optimum_tpu.server.inflight import InflightRequest
 
-_SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 41)]
-_TOKENS = [2**power for power in range(21)]
+_SECOND_BUCKETS = [round(0.0001 * 1.5**power, 6) for power in range(1, 41)]
+_TOKEN_BUCKETS = [2**power for power in range(21)]
+# prometheus-client adds a `_created` series to most things, and `_total` to counters. TGI has neither.
+_CREATED_LINE = re.compile(rb"(?m)^(# \w+ )?\w+_created\b.*\n")
+_TGI_COUNTER = re.compile(rb"\b(tgi_\w+)_total\b")
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self._registry = registry
 
-        def histogram(name: str, help: str, buckets: Sequence[float] = _SECONDS, *labels: str) -> Histogram:
-            return Histogram(name, help, labels, registry=registry, buckets=buckets)
+        def seconds(name: str, help: str, labels: Sequence[str] = ()) -> Histogram:
+            return Histogram(name, help, labels, registry=registry, buckets=_SECOND_BUCKETS)
 
-        self.requests = Counter("tgi_request_count", "Requests for generation", registry=registry)
-        self.failures = Counter("tgi_request_failure", "Requests that failed", ["err"], registry=registry)
+        def tokens(name: str, help: str) -> Histogram:
+            return Histogram(name, help, registry=registry, buckets=_TOKEN_BUCKETS)
+
+        self._requests = Counter("tgi_request_count", "Requests for generation", registry=registry)
+        self._failures = Counter("tgi_request_failure", "Requests that failed", ["err"], registry=registry)
         self._successes = Counter("tgi_request_success", "Requests that succeeded", registry=registry)
-        self._durations = {
-            "total": histogram("tgi_request_duration", "Seconds from arrival to the last token"),
-            "validation": histogram("tgi_request_validation_duration", "Seconds of tokenizing and checking"),
-            "queue": histogram("tgi_request_queue_duration", "Seconds of waiting for the first step"),
-            "inference": histogram("tgi_request_inference_duration", "Seconds from the first step to the last"),
-            "per_token": histogram("tgi_request_mean_time_per_token_duration", "Seconds of inference per token"),
-            "first_token": histogram("optimum_tpu_time_to_first_token_seconds", "From arrival to the first token"),
-        }
-        self._input = histogram("tgi_request_input_length", "Tokens in a prompt", _TOKENS)
-        self._generated = histogram("tgi_request_generated_tokens", "Tokens generated for a sequence", _TOKENS)
-        self._allowed = histogram("tgi_request_max_new_tokens", "Tokens that a sequence may generate", _TOKENS)
+
+        self._total = seconds("tgi_request_duration", "Seconds from arrival to the last token")
+        self._validation = seconds("tgi_request_validation_duration", "Seconds of tokenizing and checking")
+        self._queue = seconds("tgi_request_queue_duration", "Seconds of waiting for the first step")
+        self._inference = seconds("tgi_request_inference_duration", "Seconds from the first step to the last")
+        self._per_token = seconds("tgi_request_mean_time_per_token_duration", "Seconds of inference per token")
+        self._first_token = seconds("optimum_tpu_time_to_first_token_seconds", "From arrival to the first token")
+
+        self._prompt_tokens = tokens("tgi_request_input_length", "Tokens in a prompt")
+        self._generated_tokens = tokens("tgi_request_generated_tokens", "Tokens generated for a sequence")
+        self._max_new_tokens = tokens("tgi_request_max_new_tokens", "Tokens that a sequence may generate")
+
         steps = [
-            histogram(f"tgi_batch_{name}_duration", "Seconds in a step", _SECONDS, "method")
-            for name in ("inference", "forward")
+            seconds("tgi_batch_inference_duration", "Seconds in a step", ["method"]),
+            seconds("tgi_batch_forward_duration", "Seconds in a step", ["method"]),
         ]
-        self._steps = {method: [step.labels(method) for step in steps] for method in ("prefill", "decode")}
+        self._prefill_steps = [histogram.labels("prefill") for histogram in steps]
+        self._decode_steps = [histogram.labels("decode") for histogram in steps]
 
     def watch(self, engine: Engine) -> None:
+        """Adds the engine's own figures, which are read whenever the metrics are."""
         self._registry.register(_EngineCollector(engine))
 
-    def step(self, report: StepReport) -> None:
-        for histogram in self._steps["prefill" if report.tokens > report.sequences else "decode"]:
+    def record_request(self) -> None:
+        self._requests.inc()
+
+    def record_failure(self, kind: str) -> None:
+        self._failures.labels(kind).inc()
+
+    def record_success(self, inflight: InflightRequest) -> None:
+        self._successes.inc()
+        timings = inflight.timings
+        self._total.observe(timings.total)
+        self._validation.observe(timings.validation)
+        self._queue.observe(timings.queue)
+        self._inference.observe(timings.inference)
+        self._per_token.observe(timings.per_token)
+        self._first_token.observe(timings.first_token)
+        for decoder in inflight.decoders:
+            self._prompt_tokens.observe(len(decoder.request.prompt))
+            self._max_new_tokens.observe(decoder.request.max_new_tokens)
+            self._generated_tokens.observe(decoder.generated_tokens)
+
+    def record_step(self, report: StepReport) -> None:
+        has_prefill = report.tokens > report.sequences
+        for histogram in self._prefill_steps if has_prefill else self._decode_steps:
             histogram.observe(report.seconds)
 
-    def success(self, generation: Generation) -> None:
-        self._successes.inc()
-        timings = generation.timings
-        for name, histogram in self._durations.items():
-            histogram.observe(getattr(timings, name))
-        for job, generated in zip(generation.jobs, generation.generated_tokens):
-            self._input.observe(len(job.request.prompt))
-            self._allowed.observe(job.request.max_new_tokens)
-            self._generated.observe(generated)
-
     def render(self) -> bytes:
-        """prometheus-client adds `_total` to counters, and a `_created` series to most things. TGI has neither."""
-        text = re.sub(rb"(?m)^(# \w+ )?\w+_created\b.*\n", b"", generate_latest(self._registry))
-        return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", text)
+        """Returns the metrics in Prometheus' text format, spelled as TGI spells them."""
+        text = _CREATED_LINE.sub(b"", generate_latest(self._registry))
+        return _TGI_COUNTER.sub(rb"\1", text)
 
 
 class _EngineCollector(Collector):
@@ -70,11 +91,12 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        stats, pages = self._engine.stats(), self._engine.limits.pages
+        stats = self._engine.stats()
+        cache_usage = stats.used_pages / self._engine.limits.pages
         yield GaugeMetricFamily("tgi_queue_size", "Sequences that wait for a place in the batch", stats.waiting)
         yield GaugeMetricFamily("tgi_batch_current_size", "Sequences in the batch", stats.running)
         yield GaugeMetricFamily("tgi_batch_current_max_tokens", "Tokens the batch may reach", stats.running_max_tokens)
-        yield GaugeMetricFamily("optimum_tpu_cache_usage_ratio", "Share of the KV cache held", stats.used_pages / pages)
+        yield GaugeMetricFamily("optimum_tpu_cache_usage_ratio", "Share of the KV cache held", cache_usage)
         yield CounterMetricFamily(
             "optimum_tpu_prefix_hit_tokens", "Prompt tokens found cached", stats.prefix_hit_tokens
         )

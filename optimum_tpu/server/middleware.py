@@ -15,45 +15,40 @@ from optimum_tpu.server.responses import error_response
 from optimum_tpu.server.settings import Settings
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, public: Collection[str]) -> None:
-        """`public` has the paths that anybody may GET."""
-        self._app, self._settings, self._public = app, settings, public
+class GuardMiddleware:
+    """Guards every route, except that anybody may GET one of `public_paths`."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, public_paths: Collection[str]) -> None:
+        self._app = app
+        self._settings = settings
+        self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         request = Request(scope, receive)
         try:
             self._check_key(request)
-            body = await self._read(request)
+            body = await self._read_body(request)
         except ApiError as error:
-            return await error_response(error, scope["path"])(scope, receive, send)
+            response = error_response(error, scope["path"])
+            await response(scope, receive, send)
         except ClientDisconnect:
-            return
-
-        messages: asyncio.Queue[Message] = asyncio.Queue()
-        messages.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self._app(scope, messages.get, send))
-        hang_up = asyncio.ensure_future(receive())  # after the body, nothing else can come
-        try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            work.cancel()
-        await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+            pass
+        else:
+            await self._run_until_disconnect(scope, body, receive, send)
 
     def _check_key(self, request: Request) -> None:
         key = self._settings.api_key
-        if not key or (request.method in ("GET", "HEAD") and request.scope["path"] in self._public):
+        is_public = request.method in ("GET", "HEAD") and request.scope["path"] in self._public_paths
+        if not key or is_public:
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), key.encode()):
             raise ApiError("unauthorized", "send the server's key in the header `Authorization: Bearer KEY`")
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytes:
         limit = self._settings.payload_limit
         too_large = ApiError("payload_too_large", f"the body can have at most {limit} bytes (--payload-limit)")
         if int(request.headers.get("content-length", 0)) > limit:
@@ -64,3 +59,18 @@ class Gate:
             if len(body) > limit:
                 raise too_large
         return bytes(body)
+
+    async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Runs the route on the body that was read, and cancels it if the client hangs up first."""
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, messages.get, send))
+        disconnect = asyncio.ensure_future(receive())  # after the body, nothing else can come
+        try:
+            await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnect.cancel()
+            route.cancel()
+        await asyncio.wait([route])
+        if not route.cancelled():
+            route.result()  # raises what the route raised

@@ -8,12 +8,14 @@ from fastapi.responses import Response, StreamingResponse
 
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange, StreamedExchange
-from optimum_tpu.server.inflight import Generation
+from optimum_tpu.server.inflight import InflightRequest
+from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
-from optimum_tpu.text.model import Model
+from optimum_tpu.text.schemas import Json
 
 # All ASCII, because some clients take U+2028 and its like for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_STREAM_HEADERS = {"x-accel-buffering": "no", "cache-control": "no-cache"}
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -25,44 +27,62 @@ def error_response(error: ApiError, path: str) -> Response:
     return json_response(error.body(path), error.status, headers)
 
 
-async def whole(service: Service, prepare: Callable[[Model], Exchange]) -> Response:
-    exchange, generation = await service.start(prepare)
-    headers = _headers(service.model, exchange)
-    outputs = await generation.outputs()
-    timings = generation.timings
-    headers |= {
-        "x-compute-time": f"{timings.total:.6f}",
-        "x-total-time": str(round(timings.total * 1000)),
-        "x-validation-time": str(round(timings.validation * 1000)),
-        "x-queue-time": str(round(timings.queue * 1000)),
-        "x-inference-time": str(round(timings.inference * 1000)),
-        "x-time-per-token": str(round(timings.per_token * 1000)),
-        "x-prompt-tokens": str(sum(generation.prompt_tokens)),
-        "x-generated-tokens": str(sum(generation.generated_tokens)),
-    }
-    return await service.work(lambda: json_response(exchange.reply(outputs), headers=headers))
+async def whole_response(service: Service, prepare: Callable[[ServedModel], Exchange]) -> Response:
+    """Runs a request to its end, and returns its reply."""
+    exchange, inflight = await service.start(prepare)
+    headers = _compute_headers(service.model, exchange)
+    outputs = await inflight.outputs()
+    headers |= _usage_headers(inflight)
+    return await service.run_in_worker(lambda: json_response(exchange.reply(outputs), headers=headers))
 
 
-async def streamed(service: Service, prepare: Callable[[Model], StreamedExchange], path: str) -> Response:
-    exchange, generation = await service.start(prepare)
-    headers = _headers(service.model, exchange) | {"x-accel-buffering": "no", "cache-control": "no-cache"}
-    return StreamingResponse(_events(exchange, generation, path), headers=headers, media_type="text/event-stream")
+async def streamed_response(
+    service: Service, prepare: Callable[[ServedModel], StreamedExchange], path: str
+) -> Response:
+    """Starts a request, and returns the stream of its events."""
+    exchange, inflight = await service.start(prepare)
+    headers = _compute_headers(service.model, exchange) | _STREAM_HEADERS
+    return StreamingResponse(_event_stream(exchange, inflight, path), headers=headers, media_type="text/event-stream")
 
 
-async def _events(exchange: StreamedExchange, generation: Generation, path: str) -> AsyncIterator[str]:
+async def _event_stream(exchange: StreamedExchange, inflight: InflightRequest, path: str) -> AsyncIterator[str]:
+    """Yields all the events that are ready as one text, so that they take one write."""
     try:
-        async for pieces in generation.stream():
-            if text := "".join(_event(event) for piece in pieces for event in exchange.events(piece)):
+        async for pieces in inflight.stream():
+            text = "".join(_format_event(event) for piece in pieces for event in exchange.events(piece))
+            if text:
                 yield text
     except ApiError as error:
-        yield _event(error.body(path))
+        yield _format_event(error.body(path))
 
 
-def _event(data: dict[str, Any] | str) -> str:
-    return f"data: {data if isinstance(data, str) else _encode(data)}\n\n"
+def _format_event(event: Json | str) -> str:
+    data = event if isinstance(event, str) else _encode(event)
+    return f"data: {data}\n\n"
 
 
-def _headers(model: Model, exchange: Exchange) -> dict[str, str]:
-    runtime = model.loaded.blueprint.runtime
-    kind = "-".join([str(runtime.devices), *runtime.device_kind.lower().split()])
-    return {"x-compute-type": kind, "x-compute-characters": str(exchange.characters)}
+def _compute_headers(model: ServedModel, exchange: Exchange) -> dict[str, str]:
+    runtime = model.loaded.runtime
+    device_kind = "-".join(runtime.device_kind.lower().split())
+    return {
+        "x-compute-type": f"{runtime.devices}-{device_kind}",
+        "x-compute-characters": str(exchange.prompt_characters),
+    }
+
+
+def _usage_headers(inflight: InflightRequest) -> dict[str, str]:
+    timings = inflight.timings
+    return {
+        "x-compute-time": f"{timings.total:.6f}",
+        "x-total-time": _milliseconds(timings.total),
+        "x-validation-time": _milliseconds(timings.validation),
+        "x-queue-time": _milliseconds(timings.queue),
+        "x-inference-time": _milliseconds(timings.inference),
+        "x-time-per-token": _milliseconds(timings.per_token),
+        "x-prompt-tokens": str(inflight.prompt_tokens),
+        "x-generated-tokens": str(inflight.generated_tokens),
+    }
+
+
+def _milliseconds(seconds: float) -> str:
+    return str(round(seconds * 1000))

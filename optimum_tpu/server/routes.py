@@ -8,40 +8,43 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Request, Response
 
 from optimum_tpu import __version__
-from optimum_tpu.server import responses
-from optimum_tpu.server.exchange import Json, StreamedExchange
-from optimum_tpu.server.protocols.base import AnyBody, ChatBody, CompletionBody, GenerateBody, VertexBody
-from optimum_tpu.server.protocols.chat import ChatExchange, tokenize_chat
-from optimum_tpu.server.protocols.completions import CompletionExchange
-from optimum_tpu.server.protocols.tgi import GenerateExchange, tokenize
-from optimum_tpu.server.protocols.vertex import VertexExchange
+from optimum_tpu.server.exchange import StreamedExchange
+from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.any_body import AnyBody
+from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange, tokenize_chat
+from optimum_tpu.server.protocols.completions import CompletionBody, CompletionExchange
+from optimum_tpu.server.protocols.tgi import GenerateBody, GenerateExchange, tokenize
+from optimum_tpu.server.protocols.vertex import VertexBody, VertexExchange
+from optimum_tpu.server.responses import json_response, streamed_response, whole_response
 from optimum_tpu.server.service import Service
-from optimum_tpu.text.model import Model
+from optimum_tpu.text.schemas import Json
 
 router = APIRouter()
 
 
-def _service(request: Request) -> Service:
+def service_of(request: Request) -> Service:
     return request.app.state.service
 
 
-async def _answer(request: Request, prepare: Callable[[Model], StreamedExchange], stream: bool) -> Response:
+async def _generate(request: Request, prepare: Callable[[ServedModel], StreamedExchange], stream: bool) -> Response:
+    """Answers a request for generation, as a stream or whole."""
     if stream:
-        return await responses.streamed(_service(request), prepare, request.scope["path"])
-    return await responses.whole(_service(request), prepare)
+        return await streamed_response(service_of(request), prepare, request.scope["path"])
+    return await whole_response(service_of(request), prepare)
 
 
-async def _compute(request: Request, function: Callable[[Model], Any]) -> Response:
-    service = _service(request)
+async def _compute(request: Request, function: Callable[[ServedModel], Any]) -> Response:
+    """Answers a request that needs a worker thread, but not the engine."""
+    service = service_of(request)
     model = service.model
     service.admit()
-    return await service.work(lambda: responses.json_response(function(model)))
+    return await service.run_in_worker(lambda: json_response(function(model)))
 
 
 @router.post("/generate")
 async def generate(body: GenerateBody, request: Request) -> Response:
     """Generates text, and streams it if `stream` is true."""
-    return await _answer(request, partial(GenerateExchange, body), body.stream)
+    return await _generate(request, partial(GenerateExchange, body), body.stream)
 
 
 @router.post("/generate_stream")
@@ -53,19 +56,19 @@ async def generate_stream(body: GenerateBody, request: Request) -> Response:
 @router.post("/")
 async def generate_at_root(body: GenerateBody, request: Request) -> Response:
     """As `/generate`, but the reply is in a list, and `return_full_text` defaults to true."""
-    return await _answer(request, partial(GenerateExchange, body, at_root=True), body.stream)
+    return await _generate(request, partial(GenerateExchange, body, at_root=True), body.stream)
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatBody, request: Request) -> Response:
     """OpenAI's chat completions."""
-    return await _answer(request, partial(ChatExchange, body), body.stream)
+    return await _generate(request, partial(ChatExchange, body), body.stream)
 
 
 @router.post("/v1/completions")
 async def completions(body: CompletionBody, request: Request) -> Response:
     """OpenAI's completions."""
-    return await _answer(request, partial(CompletionExchange, body), body.stream)
+    return await _generate(request, partial(CompletionExchange, body), body.stream)
 
 
 @router.post("/invocations")
@@ -81,7 +84,7 @@ async def invocations(body: Annotated[AnyBody, Body()], request: Request) -> Res
 @router.post("/vertex")
 async def vertex(body: VertexBody, request: Request) -> Response:
     """Vertex AI's route: a text for each instance."""
-    return await responses.whole(_service(request), partial(VertexExchange, body))
+    return await whole_response(service_of(request), partial(VertexExchange, body))
 
 
 @router.post("/tokenize")
@@ -101,30 +104,34 @@ async def chat_tokenize(body: ChatBody, request: Request) -> Response:
 @router.get("/health")
 async def health(request: Request) -> Response:
     """200, or 503 while the model loads and when the engine has stalled or failed."""
-    _service(request).check_health()
+    service_of(request).check_health()
     return Response()
 
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     """In Prometheus' text format."""
-    return Response(_service(request).metrics.render(), media_type="text/plain; version=0.0.4")
+    return Response(service_of(request).metrics.render(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/info")
 async def info(request: Request) -> Json:
     """The model, the server's limits, and the verdict on each tuned kernel."""
-    model = _service(request).model
-    settings, total = model.settings, model.engine.limits.max_total_tokens
-    limits = "max_concurrent_requests max_best_of max_stop_sequences max_client_batch_size validation_workers"
+    model = service_of(request).model
+    settings = model.settings
+    max_total_tokens = model.limits.max_total_tokens
     return {
         "model_id": model.name,
         "model_sha": model.commit,
         "model_pipeline_tag": "text-generation",
-        "max_input_tokens": min(settings.max_input_tokens or total, total - 1),
-        "max_total_tokens": total,
-        **{name: getattr(settings, name) for name in limits.split()},
-        "kernels": [asdict(verdict) for verdict in model.loaded.blueprint.verdicts],
+        "max_input_tokens": min(settings.max_input_tokens or max_total_tokens, max_total_tokens - 1),
+        "max_total_tokens": max_total_tokens,
+        "max_concurrent_requests": settings.max_concurrent_requests,
+        "max_best_of": settings.max_best_of,
+        "max_stop_sequences": settings.max_stop_sequences,
+        "max_client_batch_size": settings.max_client_batch_size,
+        "validation_workers": settings.validation_workers,
+        "kernels": [asdict(verdict) for verdict in model.loaded.verdicts],
         "router": "optimum-tpu",
         "version": __version__,
         "sha": None,
@@ -140,5 +147,5 @@ async def models(request: Request) -> Json:
 
 @router.get("/v1/models/{name:path}", include_in_schema=False)
 async def describe_model(request: Request) -> Json:
-    model = _service(request).model
+    model = service_of(request).model
     return {"id": model.name, "object": "model", "created": model.created, "owned_by": model.name}

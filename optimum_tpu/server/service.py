@@ -5,46 +5,57 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange
-from optimum_tpu.server.inflight import Generation
+from optimum_tpu.server.inflight import EngineClient, InflightRequest
 from optimum_tpu.server.metrics import Metrics
-from optimum_tpu.server.relay import Relay
+from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.model import Model
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Exchange)
-_WATCH_SECONDS = 0.5
+ExchangeT = TypeVar("ExchangeT", bound=Exchange)
+_WATCHDOG_SECONDS = 0.5
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Backend:
+    """What the service has once the model is loaded."""
+
+    model: ServedModel
+    engine: EngineClient
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
-        self._serving: tuple[Model, Relay] | None = None
+        self.settings = settings
+        self.metrics = Metrics()
+        self._backend: _Backend | None = None
         self._workers = ThreadPoolExecutor(settings.validation_workers, "optimum-tpu worker")
-        self._admitted: dict[asyncio.Task, Generation | None] = {}  # the server gives each request a task
+        # The server gives each request a task. Its value is None until the request reaches the engine.
+        self._admitted: dict[asyncio.Task, InflightRequest | None] = {}
 
-    def open(self, model: Model) -> None:
-        """Requests are refused until this is called, from any thread."""
+    def open(self, model: ServedModel) -> None:
+        """Starts to serve the model. Requests are refused until this is called, from any thread."""
         self.metrics.watch(model.engine)
-        self._serving = model, Relay(model.engine, self.metrics.step)
+        self._backend = _Backend(model, EngineClient(model.engine, self.metrics.record_step))
 
     @property
-    def model(self) -> Model:
-        return self._usable()[0]
+    def model(self) -> ServedModel:
+        return self._usable_backend().model
 
     def check_health(self) -> None:
-        if self._usable()[1].failing:
+        """Raises while the model loads, and when the engine has stalled or failed."""
+        if self._usable_backend().engine.failing:
             raise ApiError("healthcheck", "unhealthy: the engine's last step failed")
 
-    async def work(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Runs it off the event loop."""
+    async def run_in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls the function off the event loop."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
         except OptimumTPUError as error:
@@ -57,55 +68,67 @@ class Service:
         task = asyncio.current_task()
         assert task
         self._admitted[task] = None
-        task.add_done_callback(self._leave)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    async def start(self, prepare: Callable[[Model], E]) -> tuple[E, Generation]:
-        arrived = time.monotonic()
-        self.metrics.requests.inc()
+    async def start(self, prepare: Callable[[ServedModel], ExchangeT]) -> tuple[ExchangeT, InflightRequest]:
+        """Admits a request, calls `prepare` on a worker thread, and submits the sequences that come of it."""
+        arrival_time = time.monotonic()
+        self.metrics.record_request()
         try:
-            model, relay = self._usable()
+            backend = self._usable_backend()
             task = self.admit()
-            exchange = await self.work(prepare, model)
-            self._admitted[task] = generation = Generation(exchange.jobs, relay, arrived, partial(self._ended, task))
+            exchange = await self.run_in_worker(prepare, backend.model)
+            on_end = partial(self._on_request_end, task)
+            inflight = InflightRequest(exchange.decoders, backend.engine, arrival_time, on_end)
         except asyncio.CancelledError:
-            self.count_failure("dropped")
+            self._record_failure("dropped")
             raise
         except (ApiError, OptimumTPUError) as error:
-            self.count_failure(ApiError.of(error).kind)
-            raise ApiError.of(error) from None
-        return exchange, generation
+            refusal = ApiError.of(error)
+            self._record_failure(refusal.kind)
+            raise refusal from None
+        self._admitted[task] = inflight
+        return exchange, inflight
 
-    def count_failure(self, kind: str) -> None:
-        """Only the kind is logged: a message may quote the request."""
-        self.metrics.failures.labels(kind).inc()
-        logger.info("A request failed: %s", kind)
+    def record_invalid_body(self) -> None:
+        """Counts a request for generation that was refused before it reached `start`."""
+        self.metrics.record_request()
+        self._record_failure("validation")
 
-    async def watch(self) -> None:
-        """Runs as long as the server does. A stalled engine cannot fail its own requests."""
+    async def watchdog(self) -> None:
+        """Fails the requests of a stalled engine, which cannot do so itself, and probes a failed one. It never ends."""
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(_WATCHDOG_SECONDS)
             try:
-                self._usable()[1].probe()
+                self._usable_backend().engine.probe()
             except ApiError as error:
-                for generation in filter(None, list(self._admitted.values())):
-                    generation.fail(ApiError.of(RuntimeError(str(error))))
+                for inflight in list(self._admitted.values()):
+                    if inflight:
+                        inflight.fail(ApiError.during_generation(error))
 
-    def _usable(self) -> tuple[Model, Relay]:
-        if self._serving is None:
+    def _usable_backend(self) -> _Backend:
+        if self._backend is None:
             raise ApiError("healthcheck", "unhealthy: the model is still loading and compiling")
-        if (seconds := self._serving[0].engine.stats().stalled_seconds) > self.settings.stall_timeout:
+        seconds = self._backend.engine.stalled_seconds
+        if seconds > self.settings.stall_timeout:
             raise ApiError("healthcheck", f"unhealthy: the engine has been in one step for {seconds:.0f} s")
-        return self._serving
+        return self._backend
 
-    def _leave(self, task: asyncio.Task) -> None:
-        if generation := self._admitted.pop(task, None):
-            generation.fail(ApiError("incomplete_generation", "Incomplete generation: the client hung up"))
+    def _on_task_done(self, task: asyncio.Task) -> None:
+        if inflight := self._admitted.pop(task, None):
+            inflight.fail(ApiError("incomplete_generation", "Incomplete generation: the client hung up"))
 
-    def _ended(self, task: asyncio.Task, generation: Generation) -> None:
+    def _on_request_end(self, task: asyncio.Task, inflight: InflightRequest) -> None:
         self._admitted.pop(task, None)
-        if generation.error:
-            return self.count_failure("dropped" if task.done() else generation.error.kind)
-        self.metrics.success(generation)
-        counts = sum(generation.prompt_tokens), sum(generation.generated_tokens)
-        logger.info("Served %d + %d tokens in %.3f s", *counts, generation.timings.total)
+        if inflight.error:
+            self._record_failure("dropped" if task.done() else inflight.error.kind)
+            return
+        self.metrics.record_success(inflight)
+        seconds = inflight.timings.total
+        logger.info("Served %d + %d tokens in %.3f s", inflight.prompt_tokens, inflight.generated_tokens, seconds)
+
+    def _record_failure(self, kind: str) -> None:
+        """Counts a failure and logs its kind. Its message is not logged, since it may quote the request."""
+        self.metrics.record_failure(kind)
+        logger.info("A request failed: %s", kind)

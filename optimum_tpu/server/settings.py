@@ -8,12 +8,10 @@ from optimum_tpu.errors import InvalidInputError
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128
 MAX_STOP_CHARACTERS = 256
-MAX_SCHEMA_CHARACTERS = 100_000
-MAX_SCHEMA_DEPTH = 64
 
 
 def _limit(default: int | None, help: str) -> Any:
-    """A positive integer that has a flag and a variable of its name."""
+    """Returns the field of a positive integer that has a flag and a variable of its name."""
     return field(default=default, metadata={"help": help})
 
 
@@ -39,5 +37,8 @@ class Settings:
     graceful_termination_timeout: int = _limit(90, "seconds that requests get to finish after SIGTERM")
 
     def check(self, limit: str, what: str, value: int) -> None:
-        if (most := getattr(self, limit)) is not None and value > most:
-            raise InvalidInputError(f"{what} can be at most {most} (--{limit.replace('_', '-')}), not {value}")
+        """Refuses a value above the field named `limit`. The message calls it `what`, and names the flag."""
+        most = getattr(self, limit)
+        if most is not None and value > most:
+            flag = "--" + limit.replace("_", "-")
+            raise InvalidInputError(f"{what} can be at most {most} ({flag}), not {value}")

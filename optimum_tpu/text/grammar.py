@@ -3,26 +3,17 @@
 import json
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
 
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.settings import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
+from optimum_tpu.text.chat.formats import Thinking
+from optimum_tpu.text.schemas import GrammarSource, Json, check_size
+from optimum_tpu.text.tokenizer import Tokenizer
 
-Source = Mapping[str, Any] | str  # a JSON schema, or a regular expression
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The block that may precede the constrained text."""
-
-    opening: str
-    closing: str
-    begun: bool = False  # the prompt ends inside it
+_MAX_ERROR_CHARACTERS = 400
 
 
 class Grammar:
@@ -45,81 +36,111 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidInputError(f"the grammar cannot be used: {' '.join(self._matcher.get_error().split())[:400]}")
+            cause = " ".join(self._matcher.get_error().split())
+            raise InvalidInputError(f"the grammar cannot be used: {cause[:_MAX_ERROR_CHARACTERS]}")
 
 
-class Grammars:
-    def __init__(self, tokenizer: Any, vocab_size: int, eos: Collection[int]) -> None:
-        self.vocabulary: LLTokenizer | None = None
+class GrammarCompiler:
+    """Compiles grammars over one model's vocabulary. Each may begin with a block of thinking, which is left free."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._vocabulary: LLTokenizer | None = None
+        size = max(vocab_size, len(tokenizer.inner))
         try:
-            self.vocabulary = hf.from_tokenizer(tokenizer, max(vocab_size, len(tokenizer)), sorted(eos) or None)
+            self._vocabulary = hf.from_tokenizer(tokenizer.inner, size, sorted(eos_token_ids) or None)
         except ValueError as error:
             logger.warning("Structured output is off, because llguidance cannot read the tokenizer: %s", error)
 
-    def text(self, source: Source, thinking: Thinking | None = None) -> Grammar:
-        return self._compile("@part0", [source], thinking)
+    def for_text(self, source: GrammarSource, thinking: Thinking | None = None) -> Grammar:
+        """Returns the grammar of the texts that fit a JSON schema or a regular expression."""
+        return self._compile(f"@{_part_name(0)}", [source], thinking)
 
-    def calls(self, tools: Mapping[str, Source], tagged: bool, several: bool, thinking: Thinking | None) -> Grammar:
-        """A call of one of `tools`, as bare JSON or between <tool_call> tags. Only tags can set several apart."""
-        # Each schema stays a grammar of its own, so that its `$ref`s keep their root.
-        heads = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
-        call = "({}) {}".format(" | ".join(f"{head} @part{i}" for i, head in enumerate(heads)), '"}"')
+    def for_calls(
+        self, schemas: Mapping[str, GrammarSource], tagged: bool, several: bool, thinking: Thinking | None
+    ) -> Grammar:
+        """Returns the grammar of a call of one of the functions in `schemas`, which has their arguments by name.
+
+        The call is bare JSON, or `tagged` with <tool_call>. Only tags can set `several` calls apart.
+        """
+        alternatives = []
+        for index, name in enumerate(schemas):
+            opening = _string(f'{{"name": {json.dumps(name)}, "arguments": ')
+            alternatives.append(f"{opening} @{_part_name(index)}")
+        call = f"({' | '.join(alternatives)}) {_string('}')}"
         if tagged:
             call = rf'{self._literal("<tool_call>")} "\n" {call} "\n" {self._literal("</tool_call>")}'
         rule = rf'{call} ("\n" {call})*' if tagged and several else call
-        return self._compile(rule, list(tools.values()), thinking)
+        return self._compile(rule, list(schemas.values()), thinking)
 
-    def _compile(self, rule: str, sources: list[Source], thinking: Thinking | None) -> Grammar:
+    def token_bytes(self, token: int) -> bytes | None:
+        """Returns a token's bytes. None means a special token, or a tokenizer that llguidance cannot read."""
+        if self._vocabulary is None or self._vocabulary.is_special_token(token):
+            return None
+        return self._vocabulary.decode_bytes([token])
+
+    def _compile(self, rule: str, sources: list[GrammarSource], thinking: Thinking | None) -> Grammar:
+        """Compiles a Lark rule. Each source stays a grammar of its own, so that its `$ref`s keep their root."""
         check_size(sources)
-        lark = f"start: {rule}"
-        if thinking:
-            opening, closing = self._literal(thinking.opening), self._literal(thinking.closing)
-            block = "thought GAP?" if thinking.begun else f"({opening} thought GAP?)?"
-            lazy = "" if "<[" in closing else "[lazy]"  # a special token ends any text; a string must be looked for
-            lark = f"start: {block} {rule}\nthought{lazy}: TEXT {closing}\nTEXT: /(?s:.*)/\nGAP: /\\n{{1,2}}/"
+        lark = self._after_thinking(rule, thinking) if thinking else f"start: {rule}"
         try:
-            parts = [{**_part(source), "name": f"part{i}"} for i, source in enumerate(sources)]
+            parts = [{**_part(source), "name": _part_name(index)} for index, source in enumerate(sources)]
             definition = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
         except ValueError as error:
             raise InvalidInputError(f"the grammar cannot be used: {error}") from None
         limits = LLParserLimits(verbose_errors=False)
-        grammar = Grammar(LLMatcher(self._tokenizer(), definition, log_level=0, limits=limits))
+        grammar = Grammar(LLMatcher(self._require_vocabulary(), definition, log_level=0, limits=limits))
         grammar.allowed()  # finds a bad grammar now, and takes the first and slowest mask off the engine's thread
         return grammar
 
+    def _after_thinking(self, rule: str, thinking: Thinking) -> str:
+        """Returns the Lark grammar of a block of thinking and then `rule`."""
+        opening = self._literal(thinking.opening)
+        closing = self._literal(thinking.closing)
+        block = "thought GAP?" if thinking.begun else f"({opening} thought GAP?)?"
+        closes_with_special_token = "<[" in closing
+        lazy = "" if closes_with_special_token else "[lazy]"  # such a token ends any text; a string must be looked for
+        lines = [
+            f"start: {block} {rule}",
+            f"thought{lazy}: TEXT {closing}",
+            "TEXT: /(?s:.*)/",
+            r"GAP: /\n{1,2}/",
+        ]
+        return "\n".join(lines)
+
     def _literal(self, text: str) -> str:
-        """To llguidance, a string never matches a special token."""
-        tokenizer = self._tokenizer()
-        tokens = tokenizer.tokenize_str(text, parse_special=True)
-        if not any(map(tokenizer.is_special_token, tokens)):
-            return json.dumps(text)
+        """Returns Lark for a text that may hold special tokens. To llguidance, a string never matches one."""
+        vocabulary = self._require_vocabulary()
+        tokens = vocabulary.tokenize_str(text, parse_special=True)
+        if not any(map(vocabulary.is_special_token, tokens)):
+            return _string(text)
         return " ".join(
-            f"<[{token}]>" if tokenizer.is_special_token(token) else json.dumps(tokenizer.decode_str([token]))
+            f"<[{token}]>" if vocabulary.is_special_token(token) else _string(vocabulary.decode_str([token]))
             for token in tokens
         )
 
-    def _tokenizer(self) -> LLTokenizer:
-        if self.vocabulary is None:
+    def _require_vocabulary(self) -> LLTokenizer:
+        if self._vocabulary is None:
             raise InvalidInputError("structured output needs a tokenizer that llguidance can read, and this is none")
-        return self.vocabulary
+        return self._vocabulary
 
 
-def _part(source: Source) -> dict[str, Any]:
+def _string(text: str) -> str:
+    """Returns Lark for a text, which quotes it as JSON does."""
+    return json.dumps(text)
+
+
+def _part_name(index: int) -> str:
+    return f"part{index}"
+
+
+def _part(source: GrammarSource) -> Json:
+    """Returns llguidance's definition of one schema or pattern."""
     if isinstance(source, str):
         definition = LLMatcher.grammar_from_regex(source)
     else:
-        # Left free, a model can write white space until it runs out of tokens.
-        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        definition = LLMatcher.grammar_from_json_schema(json.dumps(source), defaults=spacing)
+        definition = LLMatcher.grammar_from_json_schema(
+            json.dumps(source),
+            # Left free, a model can write white space until it runs out of tokens.
+            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
     return json.loads(definition)["grammars"][0]
-
-
-def check_size(sources: list[Source]) -> None:
-    level: list[Any] = sources
-    for _ in range(MAX_SCHEMA_DEPTH):
-        nested = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, (dict, list)))
-        level = [child for children in nested for child in children]
-    if any(isinstance(x, (dict, list)) for x in level):
-        raise InvalidInputError(f"a schema can nest objects and arrays at most {MAX_SCHEMA_DEPTH} deep")
-    if (size := sum(len(json.dumps(source)) for source in sources)) > MAX_SCHEMA_CHARACTERS:
-        raise InvalidInputError(f"a request's schemas can have at most {MAX_SCHEMA_CHARACTERS} characters, not {size}")

@@ -1,47 +1,120 @@
 """Turns tokens into text as they arrive, and watches it for stop strings."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from optimum_tpu.engine.request import NoTokenError, Request, Token, Update
+from optimum_tpu.errors import InvalidInputError
 
 Decode = Callable[[list[int]], str]
-_CONTEXT = 8  # tokens of the prompt that are decoded along with the first new ones
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+FinishReason = Literal["length", "eos", "stop"]  # the last is a stop string
+# The errors in an update that concern its request alone. After any other, the engine itself has failed.
+REQUEST_ERRORS = (NoTokenError, InvalidInputError)
+
+_CONTEXT_TOKENS = 8  # of the prompt, which are decoded along with the first new ones
+_MAX_HELD_TOKENS = 32  # a character has at most four, so a longer run of broken ones is not worth waiting for
+_BROKEN_CHARACTER = "\ufffd"
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A token of a reply, and the text that it released."""
+
+    index: int  # of its sequence, among those submitted together
+    token: Token | None  # None if no token was asked for
+    text: str
+    offset: int  # where the token begins in the generated text
+    finish_reason: FinishReason | None  # in a reply's last piece, and only there
+    prompt: tuple[Token, ...] | None  # in the first piece, if the prompt's logprobs were asked for
+
+
+class ReplyDecoder:
+    """Turns the updates of one request into pieces of text, and ends the reply at a stop string.
+
+    The engine knows nothing of stop strings: the caller cancels the request when a piece has a `finish_reason`.
+    With `keep_stop`, the text ends with its stop string, so none of it is held back.
+    """
+
+    def __init__(
+        self, request: Request, decode: Decode, stop: Sequence[str] | None = None, keep_stop: bool = False
+    ) -> None:
+        self.request = request
+        self.generated_tokens = 0
+        self.finished = False
+        self._detokenizer = Detokenizer(decode, request.prompt)
+        self._stops = StopStrings(stop or ())
+        self._keep_stop = keep_stop
+        self._decoded_characters = 0
+        self._released_characters = 0  # those that the stop strings have let through
+
+    def push(self, update: Update) -> Piece:
+        """Returns the piece for the request's next update."""
+        decoded = ""
+        if update.token:
+            self.generated_tokens += 1
+            if update.finish != "eos":
+                decoded = self._detokenizer.push(update.token.id)
+        if update.finish:
+            decoded += self._detokenizer.flush()
+
+        released = self._stops.push(decoded, may_stop=self.generated_tokens > self.request.min_new_tokens)
+        if update.finish:
+            released += self._stops.flush()
+        offset = self._decoded_characters
+        self._decoded_characters += len(decoded)
+        self._released_characters += len(released)
+
+        finish_reason: FinishReason | None = None
+        if self._stops.matched is not None:
+            finish_reason = "stop"
+            stop_end = self._released_characters + len(self._stops.matched)
+            decoded = decoded[: stop_end - offset]
+        elif update.finish:
+            finish_reason = "eos" if update.finish == "eos" else "length"
+        self.finished = finish_reason is not None
+        text = decoded if self._keep_stop else released
+        return Piece(update.index, update.token, text, offset, finish_reason, update.prompt)
+
+
+def decode_after(decode: Decode, context: list[int], tokens: list[int]) -> str:
+    """Returns the text of `tokens` where they follow `context`.
+
+    A token's text depends on its neighbours: SentencePiece drops a leading space, and a character may span tokens.
+    """
+    before = decode(context)
+    whole = decode(context + tokens)
+    return whole[len(before) :] if whole.startswith(before) else decode(tokens)
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: SentencePiece drops a leading space, and a character may span tokens.
-
-    So each token is decoded behind a few earlier ones, and their own text is cut off again.
-    """
+    """Decodes one token at a time, each behind a few earlier ones."""
 
     def __init__(self, decode: Decode, prompt: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._context = list(prompt[-_CONTEXT:])
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
         self._held: list[int] = []
-        while self._context and decode(self._context).startswith("\ufffd"):  # it began inside a character
+        while self._context and decode(self._context).startswith(_BROKEN_CHARACTER):  # it began inside a character
             del self._context[0]
 
     def push(self, token: int) -> str:
-        """The text that this token completes, which may be none."""
+        """Returns the text that this token completes, which may be none."""
         self._held.append(token)
-        text = self._pending()
-        if text.endswith("\ufffd") and len(self._held) < _LONGEST_CHARACTER * _CONTEXT:
+        text = decode_after(self._decode, self._context, self._held)
+        if text.endswith(_BROKEN_CHARACTER) and len(self._held) < _MAX_HELD_TOKENS:
             return ""
         if self._decode(self._held):  # a skipped special token is no context for the next one
             self._context = self._held
-        else:
-            self._context = (self._context + self._held) if text else self._context
+        elif text:
+            self._context += self._held
         self._held = []
         return text
 
     def flush(self) -> str:
-        """What is held back at the end: a character that was cut short."""
-        text = self._pending() if self._held else ""
+        """Returns what is held back at the end: a character that was cut short."""
+        text = decode_after(self._decode, self._context, self._held) if self._held else ""
         self._held = []
         return text
-
-    def _pending(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._held)
-        return after[len(before) :] if after.startswith(before) else self._decode(self._held)
 
 
 class StopStrings:
@@ -49,24 +122,52 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
+        self._longest = max(map(len, self._stops), default=0)
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
+        """Returns the text that can be passed on. Without `may_stop`, a stop string that ends in `text` is text."""
+        if not self._stops:
+            return text
         if self.matched is not None:
             return ""
+        old_length = len(self._held)
         text = self._held + text
-        # The match that is complete first wins, so the result does not depend on how the text was cut into pieces.
-        ends = [(text.index(stop) + len(stop), -len(stop), stop) for stop in self._stops if stop in text]
-        if ends:
-            end, _, self.matched = min(ends)
+        match = self._first_match(text, old_length) if may_stop else None
+        if match:
+            start, self.matched = match
             self._held = ""
-            return text[: end - len(self.matched)]
-        starts = range(max(0, len(text) - max(map(len, self._stops), default=0) + 1), len(text))
-        safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            return text[:start]
+        start = self._possible_start(text)
+        self._held = text[start:]
+        return text[:start]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        """Returns what is held back at the end: the beginning of a stop string that never came."""
+        text = self._held
+        self._held = ""
         return text
+
+    def _first_match(self, text: str, old_length: int) -> tuple[int, str] | None:
+        """Returns the start and the stop string of the first match that ends after `old_length` characters.
+
+        The match that ends first wins, and then the longest, so that it does not matter how the text was cut.
+        """
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop, max(0, old_length - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if not matches:
+            return None
+        _, start, stop = min(matches)
+        return start, stop
+
+    def _possible_start(self, text: str) -> int:
+        """Returns where the longest tail begins that could grow into a stop string, or the text's length."""
+        for start in range(max(0, len(text) - self._longest + 1), len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,7 +1,9 @@
-"""A checkpoint's tokenizer as the commands and the server use it: safe across threads, with clear errors."""
+"""Loads a checkpoint's tokenizer, and makes it safe across threads, with clear errors."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -27,7 +29,7 @@ class ChatTemplateError(InvalidInputError):
 
 
 def load_tokenizer(model_id: str | Repository, options: LoadOptions) -> Any:
-    """An adapter that has no tokenizer of its own uses its base model's."""
+    """Returns transformers' tokenizer of a checkpoint. An adapter that has none uses its base model's."""
     repository = Repository.of(model_id, options)
     if repository.find(_SETTINGS) is None:
         repository, _ = find_base(repository, options)
@@ -72,7 +74,18 @@ def _model_config(repository: Repository) -> Any:
     return None
 
 
+@dataclass(frozen=True)
+class TokenSpan:
+    """A token, and the characters of the text that it stands for."""
+
+    id: int
+    start: int
+    stop: int
+
+
 class Tokenizer:
+    """Wraps transformers' tokenizer, which is `inner`."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.inner = tokenizer
         # The first call switches off any truncation or padding that the files set. After that calls only read, and
@@ -87,25 +100,49 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.inner.chat_template)
 
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.inner.eos_token_id
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each special token, by its id."""
+        return {id: token.content for id, token in self.inner.added_tokens_decoder.items() if token.special}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidInputError(f"the text is not valid Unicode at character {error.start}") from None
+        _check_unicode(text)
         return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encodes a text that the chat template wrote. It has its special tokens, and more would double BOS."""
+        return self.encode(text, add_special_tokens=False)
+
+    def spans(self, text: str, add_special_tokens: bool = True) -> list[TokenSpan]:
+        """Returns the tokens of `text`, each with its place in it."""
+        if not self.inner.is_fast:
+            raise InvalidInputError("this model's tokenizer does not say where its tokens lie in the text")
+        _check_unicode(text)
+        encoding = self.inner(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+        offsets = encoding["offset_mapping"]
+        return [TokenSpan(id, start, stop) for id, (start, stop) in zip(encoding["input_ids"], offsets)]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.inner.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """Returns the chat template's text for messages in transformers' form."""
         if not self.has_chat_template:
             raise ChatTemplateError("this model has no chat template: give it a plain prompt, or use a chat model")
+        variables = {"add_generation_prompt": True, **variables}
         try:
-            variables = {"add_generation_prompt": True, **variables}
             return self.inner.apply_chat_template(list(messages), tokenize=False, **variables)
         except Exception as error:  # a template can raise anything
             raise ChatTemplateError(f"the chat template rejected the messages: {error}") from error
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """The template writes the special tokens itself; adding them again would double BOS."""
-        return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
+
+def _check_unicode(text: str) -> None:
+    """Refuses a lone surrogate, which JSON can spell and the tokenizer cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(f"the text is not valid Unicode at character {error.start}") from None

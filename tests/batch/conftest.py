@@ -31,7 +31,7 @@ def batch_tokenizer(chat_checkpoint):
 def loads(batch_model, monkeypatch):
     """Jobs get the model that is already compiled, and leave it open. Lists the loads that they ask for."""
     asked = []
-    monkeypatch.setattr("optimum_tpu.batch.job.load_pretrained", lambda *x: asked.append(x) or batch_model._loaded)
+    monkeypatch.setattr("optimum_tpu.text.model.load_pretrained", lambda *x: asked.append(x) or batch_model._loaded)
     monkeypatch.setattr(type(batch_model._loaded.engine), "close", lambda engine: None)
     return asked
 

@@ -16,6 +16,7 @@ from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.rows import read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.chat.conversation import Conversation
 
 PROMPTS = [" Grüße, 世界; hi ", 'say "no"\nthen stop', "007"]
 CSV = 'id,prompt,temperature\n01," Grüße, 世界; hi ",0.5\n02,"say ""no""\nthen stop",\n03,007,1\n'
@@ -37,7 +38,7 @@ def read(tmp_path_factory):
         for position, record in enumerate(Input.scan(folder / name, chosen).records(chosen)):
             try:
                 row = read_row(record, chosen)
-                rows.append((read_id(record, position), row.prompt, row.parameters))
+                rows.append((read_id(record, position), row.prompt, row.parameters.given()))
             except InvalidInputError as error:
                 rows.append(f"{record.place}: {error}".removeprefix(f"{folder}/"))
         return rows
@@ -130,11 +131,21 @@ def test_an_unquoted_table_keeps_its_quotes(read):
     assert [row[1] for row in read("a.tsv", content, format="unquoted-tsv")] == ['"Hi" she said', '"Hi"']
 
 
+@pytest.mark.parametrize("stop", ["[]", '["a", "b"]'])
+def test_a_stop_string_that_looks_like_a_list_is_one_only_in_a_table(read, stop):
+    row = {"prompt": "a", "stop": stop}
+    openai_line = {"custom_id": 0, "body": row}
+    for name, content in (("a.jsonl", row), ("a.json", [row]), ("openai.jsonl", openai_line)):
+        assert read(name, json.dumps(content)) == [(0, "a", {"stop": (stop,)})]
+    for name, content in (("a.csv", table([row, row.values()])), ("a.parquet", parquet([row]))):
+        assert read(name, content) == [(0, "a", {"stop": tuple(json.loads(stop))})]
+
+
 def test_parquet_holds_conversations_and_parameters(read):
     messages = [{"role": "user", "content": "hi", "name": None}]
     rows = [{"chat": messages, "parameters": {"top_k": 3, "seed": None}, "picture": b"\xff"}, {"chat": None}]
     good, bad = read("a.parquet", parquet(rows), column="Chat")
-    assert good == (0, [{"role": "user", "content": "hi"}], {"top_k": 3})
+    assert good == (0, Conversation.from_user("hi"), {"top_k": 3})
     assert bad.startswith("a.parquet, row 2: there is no `Chat`")
 
 

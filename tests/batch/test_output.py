@@ -90,11 +90,12 @@ def version_1(tmp_path, monkeypatch):
 
 
 def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
+    from optimum_tpu.text.model import TextModel
     from optimum_tpu.text.tokenizer import Tokenizer
 
     with version_1() as job:
         assert (job.total, job.output.rows, job.output.failures) == (4, 2, 1)
-        added = list(job.run(batch_model._loaded, Tokenizer(batch_tokenizer)))
+        added = list(job.run(TextModel(batch_model._loaded, Tokenizer(batch_tokenizer))))
     assert sorted(result["id"] for result in added) == ["e", "g"]
     written = results(Path("out.jsonl"))
     assert [result["id"] for result in written] == ["a", "c", "e", "g"]

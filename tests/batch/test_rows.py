@@ -1,16 +1,18 @@
 """What a row's fields mean. A parameter is applied, or refused by name."""
 
+import json
+
 import pytest
 
-from optimum_tpu.batch.parameters import merge
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.rows import Row, read_id, read_row
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.engine.request import Sampling
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.parameters import with_parameters
+from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.parameters import GenerationParameters
 
 HELLO = [{"role": "user", "content": "hello"}]
+CONVERSATION = Conversation.from_user("hello")
 
 
 def read(fields, **settings):
@@ -23,28 +25,31 @@ def read(fields, **settings):
         ({"Max New Tokens": "12.0", "top-p": " 0,9 ", "top_k": " "}, {"max_new_tokens": 12, "top_p": 0.9}),
         ({"max_tokens": 3, "n": 1, "answer": 42}, {"max_new_tokens": 3}),
         ({"seed": str(2**63 - 1), "do_sample": "TRUE"}, {"seed": 2**63 - 1, "do_sample": True}),
-        ({"stop": "\n"}, {"stop": ["\n"]}),
-        ({"stop": "[1]"}, {"stop": ["[1]"]}),
-        ({"stop": '["a", "b"]', "logit_bias": '{"5": -1}'}, {"stop": ["a", "b"], "logit_bias": {5: -1}}),
+        ({"stop": "\n"}, {"stop": ("\n",)}),
+        ({"stop": "[1]"}, {"stop": ("[1]",)}),
+        ({"stop": '["a", "b"]', "logit_bias": '{"5": -1}'}, {"stop": ("a", "b"), "logit_bias": {5: -1}}),
+        ({"Min Tokens": "2", "top_k": "-1"}, {"min_new_tokens": 2, "top_k": -1}),
         ({"parameters": {"temperature": 2}}, {"temperature": 2}),
     ],
 )
 def test_parameters_are_read_from_text_and_under_other_names(fields, parameters):
-    assert read({"prompt": "a", **fields}) == Row("a", parameters)
+    record = Record("here", {"prompt": "a", **fields}, from_table=True)
+    assert read_row(record, Settings()) == Row("a", GenerationParameters(**parameters))
 
 
 def test_an_openai_line_is_a_row():
     parts = [{"role": "user", "content": [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]}]
     body = {"model": "any", "messages": parts, "max_completion_tokens": 5, "stop": None, "stream": False}
     line = {"custom_id": "request-1", "method": "POST", "url": "/v1/chat/completions", "body": body}
-    assert (read_id(Record("", line), 7), read(line)) == ("request-1", Row(HELLO, {"max_new_tokens": 5}))
-    assert read(line | {"url": "/v1/completions", "body": {"prompt": "a"}}) == Row("a", {})
+    assert read_id(Record("", line), 7) == "request-1"
+    assert read(line) == Row(CONVERSATION, GenerationParameters(max_new_tokens=5))
+    assert read(line | {"url": "/v1/completions", "body": {"prompt": "a"}}) == Row("a")
 
 
 def test_a_conversation_can_come_from_a_cell_a_column_or_the_chat_setting():
-    assert read({"messages": '[{"role": "user", "content": "hello"}]'}).prompt == HELLO
-    assert read({"dialogue": HELLO, "prompt": "a"}, column="dialogue").prompt == HELLO
-    assert read("hello", chat=True).prompt == HELLO
+    assert read({"messages": '[{"role": "user", "content": "hello"}]'}).prompt == CONVERSATION
+    assert read({"dialogue": HELLO, "prompt": "a"}, column="dialogue").prompt == CONVERSATION
+    assert read("hello", chat=True).prompt == CONVERSATION
 
 
 def test_an_id_keeps_its_type_and_defaults_to_the_position():
@@ -80,18 +85,18 @@ def test_a_bad_field_is_named(fields, cause):
 
 
 @pytest.mark.parametrize(
-    ("job", "row", "temperature"),
+    ("keywords", "recorded"),
     [
-        ({}, {}, 0),
-        ({}, {"top_k": 5}, 1),
-        ({"temperature": 0}, {"top_p": 1}, 0),
-        ({"temperature": 0}, {"do_sample": True}, 1),
-        ({"temperature": 2}, {"do_sample": False}, 0),
-        ({"do_sample": False}, {"temperature": 2}, 2),
+        ({"top_p": 1, "top_k": 0, "min_new_tokens": 0}, {"top_p": 1.0, "top_k": 0, "min_new_tokens": 0}),
+        ({"do_sample": False, "seed": 0, "chat": False, "n": 1}, {"do_sample": False, "seed": 0}),
+        ({"max_tokens": "3", "top_k": 2**40, "shard": (1, 2)}, {"max_new_tokens": 3, "top_k": 2**40, "shard": [1, 2]}),
+        ({"stop": ".", "logit_bias": {5: 1}}, {"stop": ["."], "logit_bias": {"5": 1.0}}),
+        ({"stop": '["a", "b"]'}, {"stop": ["a", "b"]}),
+        ({"stop": []}, {"stop": []}),
     ],
 )
-def test_the_row_and_then_the_job_decide_whether_to_sample(job, row, temperature):
-    assert with_parameters(merge(job, row), Sampling()).temperature == temperature
+def test_settings_are_recorded_as_in_version_1_of_the_manifest(keywords, recorded):
+    assert json.loads(json.dumps(Settings.of(**keywords).given())) == recorded
 
 
 @pytest.mark.parametrize(

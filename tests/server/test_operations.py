@@ -10,10 +10,10 @@ import pytest
 from optimum_tpu.server import inflight
 from optimum_tpu.server.app import create_app
 from optimum_tpu.server.launch import in_background
+from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.grammar import Grammars
-from optimum_tpu.text.model import Model
+from optimum_tpu.text.grammar import GrammarCompiler
 from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import byte_tokenizer
 from tests.server.harness import HELLO, PATIENCE, Client, parse_events, wait_for
@@ -89,7 +89,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, step
     """It calls the application as uvicorn does, since a socket would first take megabytes."""
     monkeypatch.setattr(inflight, "BACKLOG", 20)
     service = Service(Settings())
-    service.open(Model("tiny", loaded, Tokenizer(byte_tokenizer()), service.settings))
+    service.open(ServedModel("tiny", loaded, Tokenizer(byte_tokenizer()), service.settings))
 
     async def post(body, reading):
         messages, sent = asyncio.Queue(), []
@@ -149,7 +149,9 @@ def test_a_failing_engine_is_unhealthy_until_it_recovers_by_itself(client, loade
     assert client.generate(max_new_tokens=3) == expected
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Tokenizer, "encode"), (Tokenizer, "render_chat"), (Grammars, "text")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Tokenizer, "encode"), (Tokenizer, "render_chat"), (GrammarCompiler, "for_text")]
+)
 def test_slow_preparation_does_not_hold_the_event_loop(client, monkeypatch, owner, name):
     entered, released, original = threading.Event(), threading.Event(), getattr(owner, name)
 

@@ -1,14 +1,11 @@
 """Text on its way in and out: templates, characters that span tokens, and stop strings."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from optimum_tpu.engine.request import Request, Token, Update
-from optimum_tpu.server.exchange import Job, Writer
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.server.harness import HELLO
 
@@ -89,28 +86,6 @@ def test_a_possible_stop_string_is_held_back_and_then_dropped_or_released(serve,
     say(tokenizer.convert_tokens_to_ids(["a", "E", "ND", "!?", "b"]))
     reply = client.generate(stop=["END!"], details=True)
     assert (reply["generated_text"], reply["details"]["finish_reason"]) == ("aEND!", "stop_sequence")
-
-
-@pytest.mark.parametrize("keep_stop", [False, True])
-def test_pieces_join_to_the_text_up_to_the_first_stop_string(keep_stop):
-    rng = random.Random(0)
-
-    def word(longest):
-        return "".join(rng.choices("ab", k=rng.randint(1, longest)))
-
-    for _ in range(500):
-        texts, stops = [word(3) for _ in range(8)], [word(6) + "a" for _ in range(2)]
-        writer = Writer(Job(Request([0], 7), lambda ids, t=texts: "".join(t[id] for id in ids), stops, keep_stop))
-        pieces = []
-        while not writer.ended:
-            id = len(pieces) + 1
-            pieces.append(writer.push(Update(0, Token(id), "length" if id == 7 else None)))
-        expected, ending = "".join(texts[1:]), "length"
-        for end in range(len(expected) + 1):
-            if found := [stop for stop in stops if expected[:end].endswith(stop)]:
-                expected, ending = expected[: end if keep_stop else end - max(map(len, found))], "stop"
-                break
-        assert ("".join(piece.text for piece in pieces), pieces[-1].ending) == (expected, ending)
 
 
 def test_a_model_without_a_chat_template_refuses_chat_alone(serve):

@@ -5,26 +5,26 @@ import random
 
 import pytest
 
-from optimum_tpu.text.chat.formats import BARE, TAGGED, XML, response_template
-from optimum_tpu.text.chat.parser import Reader
-from optimum_tpu.text.grammar import Thinking
-from tests.server.templates import CLOCK
+from optimum_tpu.text.chat.conversation import Tool, ToolCall
+from optimum_tpu.text.chat.formats import BARE_CALL, TAGGED_CALL, XML_CALL, Thinking, make_response_template
+from optimum_tpu.text.chat.parser import ReplyParser, TextDelta
 
+CLOCK = Tool("clock", "", {"type": "object", "properties": {}})
 FRAGMENTS = ["a", " b", "\n", "<", "<tool", "}", "{", '"', "🙂", "</think", "<think "]
-SPELLINGS = {"tagged": (TAGGED, "<tool_call>\n{}\n</tool_call>"), "bare": (BARE, "{}")}
+SPELLINGS = {"tagged": (TAGGED_CALL, "<tool_call>\n{}\n</tool_call>"), "bare": (BARE_CALL, "{}")}
 
 
 def read(form, text, rng, cut_short=False):
-    reader = Reader(response_template(Thinking("<think>", "</think>"), form), "", [CLOCK])
+    parser = ReplyParser(make_response_template(Thinking("<think>", "</think>"), form), "", [CLOCK])
     deltas = []
     while text:
         size = rng.randint(1, 6)
-        deltas += reader.push(text[:size])
+        deltas += parser.push(text[:size])
         text = text[size:]
-    deltas += reader.finish(cut_short)
-    functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
-    reasoning, content = ("".join(x.get(field, "") for x in deltas) for field in ("reasoning_content", "content"))
-    return reasoning, content, [json.loads(function["arguments"]) for function in functions]
+    deltas += parser.finish(cut_short)
+    texts = [delta for delta in deltas if isinstance(delta, TextDelta)]
+    reasoning, content = ("".join(x.text for x in texts if x.kind == kind) for kind in ("reasoning", "content"))
+    return reasoning, content, [delta.arguments for delta in deltas if isinstance(delta, ToolCall)]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -61,10 +61,10 @@ def test_a_call_in_xml_is_text_wherever_it_is_cut():
         "<tool_call>\n<function=clock>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>",
         random.Random(0),
     )
-    assert read(XML, call, rng) == ("", "", [{"x": "1"}])
+    assert read(XML_CALL, call, rng) == ("", "", [{"x": "1"}])
     for end in range(len(call)):
-        assert read(XML, call[:end], rng, cut_short=True) == ("", call[:end].strip(), [])
+        assert read(XML_CALL, call[:end], rng, cut_short=True) == ("", call[:end].strip(), [])
 
 
 def test_a_think_tag_inside_the_reply_is_its_own_text():
-    assert read(TAGGED, "Write <think>x</think>.", random.Random(0)) == ("", "Write <think>x</think>.", [])
+    assert read(TAGGED_CALL, "Write <think>x</think>.", random.Random(0)) == ("", "Write <think>x</think>.", [])

@@ -1,10 +1,14 @@
 """Streamed text equals whole text."""
 
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from optimum_tpu.text.stream import Detokenizer, StopStrings
+from optimum_tpu.engine.request import Request, Token, Update
+from optimum_tpu.text.stream import Detokenizer, ReplyDecoder, StopStrings
 from tests.models import byte_tokenizer
 
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -40,3 +44,29 @@ def test_text_ends_before_the_first_complete_stop_string_however_it_is_cut(piece
         if text[:end].endswith(stop)
     )
     assert passed == next(complete, text)
+
+
+@pytest.mark.parametrize("min_new_tokens", [0, 3])
+@pytest.mark.parametrize("keep_stop", [False, True])
+def test_pieces_join_to_the_text_up_to_the_first_stop_string_after_the_least_tokens(keep_stop, min_new_tokens):
+    rng = random.Random(0)
+
+    def word(longest):
+        return "".join(rng.choices("ab", k=rng.randint(1, longest)))
+
+    for _ in range(500):
+        texts = [word(3) for _ in range(8)]
+        stops = [word(6) + "a" for _ in range(2)]
+        request = Request([0], 7, min_new_tokens=min_new_tokens)
+        decoder = ReplyDecoder(request, lambda ids, texts=texts: "".join(texts[id] for id in ids), stops, keep_stop)
+        pieces = []
+        while not decoder.finished:
+            id = len(pieces) + 1
+            pieces.append(decoder.push(Update(0, Token(id), "length" if id == 7 else None)))
+        expected, reason = "".join(texts[1:]), "length"
+        protected = len("".join(texts[1 : 1 + min_new_tokens]))
+        for end in range(protected + 1, len(expected) + 1):
+            if found := [stop for stop in stops if expected[:end].endswith(stop)]:
+                expected, reason = expected[: end if keep_stop else end - max(map(len, found))], "stop"
+                break
+        assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (expected, reason)

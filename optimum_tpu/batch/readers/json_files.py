@@ -5,95 +5,122 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from optimum_tpu.batch.readers.decoding import bad_bytes
+from optimum_tpu.batch.readers.decoding import decoding_problem
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.errors import InvalidInputError
 
-_CHUNK = 2**16
+_CHUNK = 2**16  # characters that are read at a time
 _LARGEST_ROW = 2**25  # in characters; past it, a row that does not parse is taken for broken, not for incomplete
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed into a string is a tab
-_SPACE = re.compile(r"[\s,]*")
+_SPACE_AND_COMMAS = re.compile(r"[\s,]*")
+# An array, or a brace alone on its line, which begins indented objects as jq writes them.
+_NOT_JSON_LINES = re.compile(r"\[|\{\s*[\r\n]")
+_NUMBER_LOOKAHEAD = len("e+")  # what may follow a number's first digits and not parse yet, as in 1e+5
 
 
 def read_json(file: TextIO, name: str) -> Iterator[Record]:
     head = file.read(_CHUNK).lstrip()
     file.seek(0)
-    # A brace alone on its line begins indented objects, as jq writes them.
-    return _values(_Stream(file, name)) if re.match(r"\[|\{\s*[\r\n]", head) else _lines(file, name)
+    if _NOT_JSON_LINES.match(head):
+        return _read_values(_JsonStream(file, name))
+    return _read_lines(file, name)
 
 
-def _lines(file: TextIO, name: str) -> Iterator[Record]:
-    for number, line in enumerate(file, 1):
-        if not (line := line.lstrip("\ufeff").strip()):  # joined files have a byte-order mark at each joint
+def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
+    for number, raw_line in enumerate(file, 1):
+        line = raw_line.lstrip("\ufeff").strip()  # joined files have a byte-order mark at each joint
+        if not line:
             continue
         place = f"{name}, line {number}"
         try:
-            yield Record(place, _DECODER.decode(line), bad_bytes(line))
+            value = _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             yield Record(place, problem=f"this is not valid JSON ({_cause(error)}): {line[:40]!r}")
+        else:
+            yield Record(place, value, decoding_problem(line))
 
 
 def _cause(error: Exception) -> str:
-    return getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
+    """Returns the parser's complaint, without the words that lead up to a position."""
+    message = getattr(error, "msg", str(error))
+    return message.removesuffix(" at").removesuffix(" starting")
 
 
-class _Stream:
+class _JsonStream:
     """A window on a file of JSON values, which the standard library can only parse whole."""
 
     def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._start, self._line = "", 0, 1
+        self._file = file
+        self._name = name
+        self._window = ""
+        self._position = 0  # in the window
+        self._line = 1
 
     @property
     def place(self) -> str:
         return f"{self._name}, line {self._line}"
 
     def peek(self) -> str:
-        """The first character after any space and commas; none at the end of the file."""
+        """Skips space and commas, and returns the next character. There is none at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._start)
-            self.take(len(space[0]) if space else 0)
-            if self._start < len(self._text) or not self._extend():
-                return self._text[self._start : self._start + 1]
+            space = _SPACE_AND_COMMAS.match(self._window, self._position)
+            assert space, "it matches the empty string"
+            self.take(len(space[0]))
+            if self._unread:
+                return self._window[self._position]
+            if not self._extend():
+                return ""
 
     def take(self, count: int) -> str:
-        taken = self._text[self._start : self._start + count]
-        self._start += count
+        """Moves past `count` characters, and returns them."""
+        taken = self._window[self._position : self._position + count]
+        self._position += count
         self._line += taken.count("\n")
         return taken
 
-    def value(self) -> tuple[Any, str]:
-        """The next value, and its source."""
+    def take_value(self) -> tuple[Any, str]:
+        """Moves past the next value, and returns it with its source."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._start)
+                value, end = _DECODER.raw_decode(self._window, self._position)
             except (ValueError, RecursionError) as error:
-                fault = getattr(error, "pos", self._start) - self._start
-                if len(self._text) - self._start < _LARGEST_ROW and self._extend():
+                valid_characters = getattr(error, "pos", self._position) - self._position
+                if self._unread < _LARGEST_ROW and self._extend():
                     continue
-                self.take(fault)
+                self.take(valid_characters)
                 raise InvalidInputError(f"{self.place}: this is not valid JSON ({_cause(error)})") from None
-            if end + 2 < len(self._text) or not self._extend():  # a number might go on, as 1 does in 1e+5
-                return value, self.take(end - self._start)
+            might_go_on = end + _NUMBER_LOOKAHEAD >= len(self._window)
+            if not (might_go_on and self._extend()):
+                return value, self.take(end - self._position)
+
+    @property
+    def _unread(self) -> int:
+        return len(self._window) - self._position
 
     def _extend(self) -> bool:
-        if more := self._file.read(max(_CHUNK, len(self._text) - self._start)):
-            self._text, self._start = self._text[self._start :] + more, 0
+        """Drops what has been read, and at least doubles the rest. Returns False at the end of the file."""
+        more = self._file.read(max(_CHUNK, self._unread))
+        if more:
+            self._window = self._window[self._position :] + more
+            self._position = 0
         return bool(more)
 
 
-def _values(stream: _Stream) -> Iterator[Record]:
-    closer = "]" if stream.peek() == "[" else ""
-    stream.take(len(closer))
+def _read_values(stream: _JsonStream) -> Iterator[Record]:
+    """Yields the items of one array, or values that follow one another."""
+    is_array = stream.peek() == "["
+    if is_array:
+        stream.take(1)
+    closing = "]" if is_array else ""
     count = 0
-    while (first := stream.peek()) != closer:
-        if not first:
+    while (character := stream.peek()) != closing:
+        if not character:
             raise InvalidInputError(f"{stream.place}: the JSON array is never closed; was the file cut short?")
         count += 1
         place = f"{stream.place} (item {count})"
-        value, source = stream.value()
-        yield Record(place, value, bad_bytes(source))
-    stream.take(len(closer))
+        value, source = stream.take_value()
+        yield Record(place, value, decoding_problem(source))
+    stream.take(len(closing))
     if stream.peek():
         raise InvalidInputError(
             f"{stream.place}: more follows the JSON array; give one array, or an object on each line"

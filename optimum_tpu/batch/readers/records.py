@@ -1,10 +1,10 @@
-"""A row as a reader finds it, and how the names of its fields are matched."""
+"""A row as a reader finds it."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
+
+from optimum_tpu.batch.fields import names_a_prompt
 
 
 @dataclass(frozen=True)
@@ -12,19 +12,9 @@ class Record:
     place: str  # the file and the line, for messages
     value: Any = None  # a mapping of fields, or a bare prompt
     problem: str | None = None  # why it could not be read
+    from_table: bool = False  # a column has one type, so a cell may spell a list as JSON
 
-
-@lru_cache(1024)
-def canonical(name: str) -> str:
-    """`Max New Tokens` is `max_new_tokens`."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def prompt_names(column: str | None) -> tuple[str, ...]:
-    return (canonical(column),) if column else ("prompt", "messages")
-
-
-def no_prompt(column: str | None, found: Iterable[Any]) -> str:
-    wanted = f"`{column}`" if column else "`prompt` or `messages`"
-    names = ", ".join(repr(str(name)[:40]) for name in list(found)[:12]) or "none"
-    return f"there is no {wanted} (the fields with a value are: {names}); --column names another field"
+    def has_prompt(self, column: str | None) -> bool:
+        if isinstance(self.value, Mapping):
+            return names_a_prompt(self.value, column)
+        return isinstance(self.value, str)

@@ -1,27 +1,22 @@
-"""The bodies that clients send. A field that is not here is refused by name."""
+"""What the protocols share: the base of all bodies, the types of their fields, and the spelling of a grammar."""
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    StrictInt,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.settings import MAX_MESSAGES, MAX_STOP_CHARACTERS, MAX_TOOLS
+from optimum_tpu.server.settings import MAX_STOP_CHARACTERS
+from optimum_tpu.text.schemas import GrammarSource, Json
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf
 
 
-def _refused(reason: str) -> AfterValidator:
+def refused_if_set(reason: str) -> AfterValidator:
+    """Returns the validator of a field that clients may send only when it is switched off."""
+
     def check(value: Any) -> Any:
         if value:
             raise ValueError(f"not supported: {reason}")
@@ -30,222 +25,82 @@ def _refused(reason: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _parsed(value: Any) -> Any:
+def parse_if_string(value: Any) -> Any:
+    """Returns the object that a client may have sent as a string of JSON. An empty string is an empty object."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value or "{}") if isinstance(value, str) else value
+        return json.loads(value or "{}")
     except (ValueError, RecursionError):
         raise ValueError("the string is not JSON") from None
+
+
+def finite(logprob: float | None) -> float | None:
+    """Returns a logprob that JSON can spell."""
+    return None if logprob is None else max(logprob, _LEAST_LOGPROB)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+TopK = Annotated[int, Field(ge=-1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Text = Annotated[str, Field(min_length=1)]
-TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], Field(fail_fast=True), BeforeValidator(_listed)
-]
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(fail_fast=True), BeforeValidator(_as_list)]
 
 
 class Body(BaseModel):
+    """A JSON object that a client sends. A field that it does not declare is refused by name."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
-        """Clients send every unused field as null."""
-        return {name: x for name, x in value.items() if x is not None} if isinstance(value, dict) else value
+        """Leaves out the fields that are null, as clients send every unused one."""
+        if not isinstance(value, dict):
+            return value
+        return {name: field for name, field in value.items() if field is not None}
 
 
-class Format(Body):
+class ResponseFormat(Body):
     """TGI's `grammar` and OpenAI's `response_format`. Clients mix the two spellings."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
-    value: dict[str, Any] | str | None = None
-    json_schema: dict[str, Any] | None = None
+    value: Json | str | None = None
+    json_schema: Json | None = None
 
-    def source(self) -> dict[str, Any] | str | None:
-        """A JSON schema, a regular expression, or None for free text."""
+    def source(self) -> GrammarSource | None:
+        """Returns a JSON schema, a regular expression, or None for free text."""
         given = self.value if self.json_schema is None else self.json_schema
-        if given is None and self.type in ("text", "json_object"):
-            return None if self.type == "text" else {"type": "object"}
-        if self.type == "regex" and isinstance(given, str):
+        if self.type == "text":
+            if given is not None:
+                raise self._takes("no `value`")
+            return None
+        if self.type == "regex":
+            if not isinstance(given, str):
+                raise self._takes("a string as `value`")
             return given
-        if self.type.startswith("json"):
-            try:
-                schema = _parsed(given)
-            except ValueError:
-                schema = None
-            if self.type == "json_schema" and isinstance(schema, dict):
-                schema = schema.get("schema")
-            if isinstance(schema, dict):
-                return schema
-        needs = {"text": "no `value`", "regex": "a string as `value`", "json_schema": "an object with a `schema`"}
-        raise InvalidInputError(f"a grammar of type {self.type} takes {needs.get(self.type, 'a schema as `value`')}")
+        if self.type == "json_object" and given is None:
+            return {"type": "object"}
+        return self._schema(given)
 
+    def _schema(self, given: Json | str | None) -> Json:
+        schema = None
+        with suppress(ValueError):
+            schema = parse_if_string(given)
+        is_wrapped = self.type == "json_schema"
+        if is_wrapped and isinstance(schema, dict):
+            schema = schema.get("schema")
+        if not isinstance(schema, dict):
+            raise self._takes("an object with a `schema`" if is_wrapped else "a schema as `value`")
+        return schema
 
-class Parameters(Body):
-    do_sample: bool = False
-    temperature: float | None = None
-    top_k: Count = 0
-    top_p: float = 1.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: Penalty = 0.0
-    seed: Seed | None = None
-    best_of: Positive = 1
-    max_new_tokens: Positive | None = None
-    truncate: Positive | None = None
-    stop: Stops = []
-    grammar: Format | None = None
-    return_full_text: bool | None = None
-    details: bool = False
-    decoder_input_details: bool = False
-    top_n_tokens: TopLogprobs = 0
-    watermark: Annotated[bool, _refused("no watermark is applied")] = False
-    adapter_id: Annotated[str, _refused("serve the adapter itself as --model-id")] = ""
-
-
-class GenerateBody(Body):
-    inputs: Text
-    parameters: Parameters = Parameters(do_sample=True)
-    stream: bool = False
-    model: str | None = None
-    options: dict[str, Any] | None = Field(None, description="For the hosted Inference API's cache, and unused")
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
-    include_obfuscation: Annotated[bool, _refused("events are not padded")] = False
-
-
-class OpenAIBody(Body):
-    model: str | None = Field(None, description="Any name will do")
-    n: Positive = 1
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    stop: Stops = []
-    seed: Seed | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    min_tokens: Count = 0
-    response_format: Format | None = None
-    user: str | None = None
-
-
-class CompletionBody(OpenAIBody):
-    prompt: Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
-    max_tokens: Count = 16
-    echo: bool = False
-    logprobs: TopLogprobs | None = None
-    best_of: Positive = 1
-    suffix: Annotated[str, _refused("write the model's fill-in tokens in the prompt")] = ""
-
-
-class Part(Body):
-    model_config = ConfigDict(extra="ignore")
-    type: str
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _text_only(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("type") != "text":
-            raise ValueError(f"only parts of type text are supported, not {str(value.get('type'))[:40]}")
-        return value
-
-
-class CalledFunction(Body):
-    model_config = ConfigDict(extra="ignore")
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed)] = {}
-
-
-class ToolCall(Body):
-    model_config = ConfigDict(extra="ignore")
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Body):
-    model_config = ConfigDict(extra="ignore")  # clients send a reply back with fields of their own
-    role: str
-    content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-
-class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-    description: str = ""
-    parameters: dict[str, Any] = Field(
-        {"type": "object", "properties": {}, "additionalProperties": False},
-        validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
-    )
-    strict: bool = False
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionName(Body):
-    name: str
-
-
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class ChatBody(OpenAIBody):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: str | NamedTool = Field("auto", description="auto, none, required, or a function or its name")
-    tool_prompt: str | None = None
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    store: Annotated[bool, _refused("no reply is kept")] = False
-    # These label a request for OpenAI's own accounts, and change no reply.
-    metadata: dict[str, Any] | None = None
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-
-
-def _kind(body: Any) -> str:
-    keys = body if isinstance(body, dict) else {}
-    return "ChatBody" if "messages" in keys else "CompletionBody" if "prompt" in keys else "GenerateBody"
-
-
-AnyBody = Annotated[
-    Annotated[GenerateBody, Tag("GenerateBody")]
-    | Annotated[ChatBody, Tag("ChatBody")]
-    | Annotated[CompletionBody, Tag("CompletionBody")],
-    Discriminator(_kind),
-]
-
-
-class VertexBody(Body):
-    instances: Annotated[list[AnyBody], Field(min_length=1, fail_fast=True)]
+    def _takes(self, what: str) -> InvalidInputError:
+        return InvalidInputError(f"a grammar of type {self.type} takes {what}")

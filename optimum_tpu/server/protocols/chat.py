@@ -2,125 +2,250 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.exchange import Json, Piece, finite
-from optimum_tpu.server.protocols.base import ChatBody
-from optimum_tpu.server.protocols.openai import Envelope, check_limits, finish_reason, make_jobs
-from optimum_tpu.server.protocols.tgi import spell_out
-from optimum_tpu.text.chat.conversation import Conversation
-from optimum_tpu.text.chat.formats import BARE, TAGGED, response_template
-from optimum_tpu.text.chat.parser import Reader
-from optimum_tpu.text.grammar import Grammar
-from optimum_tpu.text.model import Model
-from optimum_tpu.text.stream import Decode
+from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, finite, parse_if_string, refused_if_set
+from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
+from optimum_tpu.server.protocols.tgi import token_listing
+from optimum_tpu.server.settings import MAX_MESSAGES, MAX_TOOLS
+from optimum_tpu.text.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from optimum_tpu.text.chat.parser import TextDelta
+from optimum_tpu.text.chat.reply import plan_reply
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import Piece
+
+_TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
+
+
+class ContentPart(Body):
+    model_config = ConfigDict(extra="ignore")
+    type: str
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_only(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("type") != "text":
+            raise ValueError(f"only parts of type text are supported, not {value.get('type')!s:.40}")
+        return value
+
+
+class CalledFunction(Body):
+    model_config = ConfigDict(extra="ignore")
+    name: str
+    arguments: Annotated[Json, BeforeValidator(parse_if_string)] = Field(default_factory=dict)
+
+
+class ChatToolCall(Body):
+    model_config = ConfigDict(extra="ignore")
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def to_call(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
+
+
+class ChatMessage(Body):
+    model_config = ConfigDict(extra="ignore")  # clients send a reply back with fields of their own
+    role: str
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ChatToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def to_message(self) -> Message:
+        return Message(
+            role=self.role,
+            content=self.content if isinstance(self.content, str) else "".join(part.text for part in self.content),
+            name=self.name,
+            reasoning_content=self.reasoning_content,
+            tool_calls=[call.to_call() for call in self.tool_calls or ()],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class Function(Body):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    description: str = ""
+    parameters: Json = Field(
+        {"type": "object", "properties": {}, "additionalProperties": False},
+        validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
+    )
+    strict: bool = False
+
+
+class ChatTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def to_tool(self) -> Tool:
+        return Tool(self.function.name, self.function.description, self.function.parameters)
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatBody(OpenAIBody):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(default_factory=list)
+    tool_choice: str | NamedTool = Field("auto", description="auto, none, required, or a function or its name")
+    tool_prompt: str | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    store: Annotated[bool, refused_if_set("no reply is kept")] = False
+    # These label a request for OpenAI's own accounts, and change no reply.
+    metadata: Json | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+    def to_conversation(self) -> Conversation:
+        tool_choice, required_tool = self._tool_choice()
+        return Conversation(
+            messages=[message.to_message() for message in self.messages],
+            tools=[tool.to_tool() for tool in self.tools],
+            tool_choice=tool_choice,
+            required_tool=required_tool,
+            tool_prompt=self.tool_prompt,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            template_variables=self.chat_template_kwargs,
+        )
+
+    def _tool_choice(self) -> tuple[ToolChoice, str | None]:
+        """Returns whether the model may or must call, and the function's name if the request gives one."""
+        match self.tool_choice:
+            case "auto" | "none" | "required":
+                return self.tool_choice, None
+            case NamedTool(function=function):
+                return "required", function.name
+            case name:  # TGI's spelling
+                return "required", name
 
 
 class ChatExchange:
-    def __init__(self, body: ChatBody, model: Model) -> None:
-        self._body, self._model = body, model
-        check_limits(body, model)
+    """A request to `/v1/chat/completions`."""
+
+    def __init__(self, body: ChatBody, model: ServedModel) -> None:
+        self._body = body
+        self._model = model
+        body.check_limits(model.settings)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInputError("`top_logprobs` needs `logprobs` to be true")
-        chat = Conversation.of(body, model)
-        grammar, template, prefix = _plan_reply(body, chat, model)
-        prompt = model.tokenizer.encode(chat.prompt, add_special_tokens=False)  # the template wrote them
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        logprobs = body.top_logprobs if body.logprobs else None
-        self.jobs = make_jobs(body, model, prompt, max_tokens, grammar, _decoder(model, template), logprobs=logprobs)
-        self.characters = len(chat.prompt)
-        self._readers = [
-            Reader(template, prefix, chat.tools, body.parallel_tool_calls) if template else None for _ in self.jobs
-        ]
-        self._begun: set[int] = set()
-        self._envelope = Envelope(body, model, self.jobs, "chatcmpl", "chat.completion", "chat.completion.chunk")
+        conversation = body.to_conversation()
+        prompt_text = model.render(conversation)
+        plan = plan_reply(model, conversation, prompt_text, body.grammar_source())
+        parameters = replace(
+            body.shared_parameters(),
+            max_new_tokens=body.max_completion_tokens or body.max_tokens,
+            grammar=plan.grammar,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        prompt = model.tokenizer.encode_rendered(prompt_text)
+        self.decoders = choice_decoders(model, prompt, parameters, body.n, plan.decode_with(model.tokenizer))
+        self.prompt_characters = len(prompt_text)
+        self._parsers = [plan.new_parser() for _ in self.decoders]
+        self._begun: set[int] = set()  # the choices that have been sent their role
+        self._sent_calls = [0] * body.n
+        object_type = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._envelope = Envelope(body, model, self.decoders, id_prefix="chatcmpl", object_type=object_type)
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
-        choices = [{"message": self._message(pieces), **self._choice(pieces)} for pieces in outputs]
-        return self._envelope.reply(choices, outputs)
+        return self._envelope.reply([{"message": self._message(pieces), **self._choice(pieces)} for pieces in outputs])
 
     def prediction(self, outputs: list[list[Piece]]) -> str:
-        message = self._message(outputs[0])
+        """Returns the reply as the one text that Vertex AI takes."""
+        (pieces,) = outputs
+        message = self._message(pieces)
         return json.dumps(message["tool_calls"]) if "tool_calls" in message else message["content"]
 
     def events(self, piece: Piece) -> Iterator[Json | str]:
         delta = self._delta([piece])
+        if "tool_calls" in delta:
+            delta["tool_calls"] = self._numbered(delta["tool_calls"], piece.index)
         if piece.index not in self._begun:
             self._begun.add(piece.index)
             delta = {"role": "assistant", "content": "", **delta}
         choice = {"delta": delta, **self._choice([piece])}
-        return self._envelope.events([choice] if delta or choice["logprobs"] or piece.ending else [], piece)
-
-    def _delta(self, pieces: list[Piece]) -> Json:
-        if (reader := self._readers[pieces[0].index]) is None:
-            return {"content": text} if (text := "".join(piece.text for piece in pieces)) else {}
-        parts = [part for piece in pieces for part in reader.push(piece.text)]
-        if ending := pieces[-1].ending:
-            parts += reader.finish(cut_short=ending == "length")
-        delta: Json = {}
-        for part in parts:
-            for field, value in part.items():
-                delta[field] = delta[field] + value if field in delta else value
-        return delta
+        has_news = delta or choice["logprobs"] or piece.finish_reason
+        return self._envelope.events(choice if has_news else None, piece)
 
     def _message(self, pieces: list[Piece]) -> Json:
-        delta = self._delta(pieces)
-        for call in delta.get("tool_calls", ()):
-            del call["index"]
-        return {"role": "assistant", "content": None if "tool_calls" in delta else "", **delta}
+        fields = self._delta(pieces)
+        return {"role": "assistant", "content": None if "tool_calls" in fields else "", **fields}
+
+    def _delta(self, pieces: list[Piece]) -> Json:
+        """Reads the next pieces of one sequence, and returns the fields that they add to its message."""
+        parser = self._parsers[pieces[0].index]
+        if parser is None:
+            text = "".join(piece.text for piece in pieces)
+            return {"content": text} if text else {}
+        deltas = [delta for piece in pieces for delta in parser.push(piece.text)]
+        if reason := pieces[-1].finish_reason:
+            deltas += parser.finish(cut_short=reason == "length")
+        fields: Json = {}
+        for delta in deltas:
+            if isinstance(delta, TextDelta):
+                name = _TEXT_FIELDS[delta.kind]
+                fields[name] = fields.get(name, "") + delta.text
+            else:
+                fields.setdefault("tool_calls", []).append(_call_entry(delta))
+        return fields
+
+    def _numbered(self, calls: list[Json], choice: int) -> list[Json]:
+        """Returns the calls as a stream sends them: each with its place among all those of its choice."""
+        first = self._sent_calls[choice]
+        self._sent_calls[choice] += len(calls)
+        return [{"index": index, **call} for index, call in enumerate(calls, first)]
 
     def _choice(self, pieces: list[Piece]) -> Json:
-        """The pieces must have been read, since a call changes the reason."""
-        index, reason, logprobs = pieces[0].index, finish_reason(pieces[-1]), None
-        if reason == "stop" and (reader := self._readers[index]) and reader.calls:
+        """Returns a choice's fields beside its message. The pieces must have been read: a call changes the reason."""
+        index = pieces[0].index
+        parser = self._parsers[index]
+        reason = finish_reason(pieces[-1])
+        if reason == "stop" and parser and parser.call_count:
             reason = "tool_calls"
-        if self._body.logprobs:
-            tokens = [piece.token for piece in pieces if piece.token and piece.ending != "eos"]
-            content = [
-                {**self._spell(token.id, token.logprob), "top_logprobs": [self._spell(*top) for top in token.top]}
-                for token in tokens
-            ]
-            logprobs = {"content": content}
+        logprobs = self._logprobs(pieces) if self._body.logprobs else None
         return {"index": index, "logprobs": logprobs, "finish_reason": reason}
 
-    def _spell(self, id: int, logprob: float | None) -> Json:
+    def _logprobs(self, pieces: list[Piece]) -> Json:
+        tokens = [piece.token for piece in pieces if piece.token and piece.finish_reason != "eos"]
+        entries = []
+        for token in tokens:
+            top = [self._token_entry(id, logprob) for id, logprob in token.top]
+            entries.append({**self._token_entry(token.id, token.logprob), "top_logprobs": top})
+        return {"content": entries}
+
+    def _token_entry(self, id: int, logprob: float | None) -> Json:
         model = self._model
         return {"token": model.token_text(id), "logprob": finite(logprob), "bytes": list(model.token_bytes(id))}
 
 
-def tokenize_chat(body: ChatBody, model: Model) -> Json:
-    prompt = Conversation.of(body, model).prompt
-    return {"tokenize_response": spell_out(prompt, model, add_special_tokens=False), "templated_text": prompt}
+def tokenize_chat(body: ChatBody, model: ServedModel) -> Json:
+    """Returns the reply of `/chat_tokenize`."""
+    prompt = model.render(body.to_conversation())
+    tokens = token_listing(prompt, model.tokenizer, add_special_tokens=False)  # the template wrote them
+    return {"tokenize_response": tokens, "templated_text": prompt}
 
 
-def _plan_reply(body: ChatBody, chat: Conversation, model: Model) -> tuple[Grammar | None, Json | None, str]:
-    """What constrains the reply, the response template that reads it, and the text that the parser starts from."""
-    dialect, thinking = model.dialect, model.dialect.thinking_after(chat.prompt)
-    source = body.response_format.source() if body.response_format else None
-    grammar, calls = None, dialect.calls if chat.tools else None
-    if source is not None and chat.tools:
-        message = '`response_format` and `tools` exclude each other, unless `tool_choice` is "none"'
-        raise ApiError("tool_error", message, "response_format")
-    if chat.must_call:
-        schemas = {
-            tool["function"]["name"]: {"type": "object", **tool["function"]["parameters"]} for tool in chat.tools
-        }
-        calls = TAGGED if calls is TAGGED else BARE
-        several = body.parallel_tool_calls and body.tool_choice == "required"
-        grammar = model.grammars.calls(schemas, calls is TAGGED, several, thinking)
-    elif source is not None:
-        grammar = model.grammars.text(source, thinking)
-    elif dialect.own_template and (not chat.tools or "tool_calls" in dialect.own_template["fields"]):
-        return None, dialect.own_template, chat.prompt
-    template = response_template(thinking, calls) if thinking or calls else None
-    return grammar, template, thinking.opening if thinking and thinking.begun else ""
-
-
-def _decoder(model: Model, template: Json | None) -> Decode:
-    """Skips special tokens, except those that the response template looks for."""
-    if template is None:
-        return model.tokenizer.decode
-    delimiters = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
-    skipped = {id for id, text in model.special.items() if text not in delimiters}
-    return lambda ids: model.tokenizer.decode([id for id in ids if id not in skipped], skip_special_tokens=False)
+def _call_entry(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,89 +1,124 @@
 """OpenAI's `/v1/completions`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
 
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.exchange import Job, Json, Piece, finite
-from optimum_tpu.server.protocols.base import CompletionBody
-from optimum_tpu.server.protocols.openai import Envelope, check_limits, finish_reason, make_jobs
-from optimum_tpu.text.model import Model
-from optimum_tpu.text.stream import Detokenizer
+from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, finite, refused_if_set
+from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
+
+TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
+
+
+class CompletionBody(OpenAIBody):
+    prompt: Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
+    max_tokens: Count = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: Positive = 1
+    suffix: Annotated[str, refused_if_set("write the model's fill-in tokens in the prompt")] = ""
+
+    def prompts(self) -> list[str | list[int]]:
+        """Returns the prompts as a list, even if there is only one."""
+        prompt: Any = self.prompt
+        is_single = isinstance(prompt, str) or isinstance(prompt[0], int)
+        return [prompt] if is_single else prompt
 
 
 @dataclass(frozen=True)
 class _Echo:
+    """A prompt as the reply repeats it."""
+
     text: str = ""
-    offsets: tuple[int, ...] = ()  # of the prompt's tokens in it
+    offsets: tuple[int, ...] = ()  # of the prompt's tokens in the text
 
 
 class CompletionExchange:
-    def __init__(self, body: CompletionBody, model: Model) -> None:
-        self._body, self._model = body, model
-        single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
-        prompts: Any = [body.prompt] if single else body.prompt
-        check_limits(body, model, len(prompts))
+    """A request to `/v1/completions`. Its choices go prompt by prompt."""
+
+    def __init__(self, body: CompletionBody, model: ServedModel) -> None:
+        self._body = body
+        self._model = model
+        prompts = body.prompts()
+        body.check_limits(model.settings, len(prompts))
         if body.best_of not in (1, body.n):
             raise InvalidInputError("`best_of` above `n` is not supported here: ask for `n` choices with `logprobs`")
-        source = body.response_format.source() if body.response_format else None
-        grammar = None if source is None else model.grammars.text(source)
-        scores = {"logprobs": body.logprobs, "prompt_logprobs": body.echo and body.logprobs is not None}
-        self.jobs: list[Job] = []
-        self._echoes: list[_Echo] = []
+        source = body.grammar_source()
+        parameters = replace(
+            body.shared_parameters(),
+            max_new_tokens=body.max_tokens,
+            grammar=None if source is None else model.grammars.for_text(source),
+            logprobs=body.logprobs,
+            prompt_logprobs=body.echo and body.logprobs is not None,
+        )
+        self.decoders: list[ReplyDecoder] = []
+        self._echoes: list[_Echo] = []  # for each choice
         for prompt in prompts:
-            ids = model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            self.jobs += make_jobs(body, model, ids, body.max_tokens, grammar, model.tokenizer.decode, **scores)
-            self._echoes += [self._echo(prompt) if body.echo else _Echo()] * body.n
-        self.characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
-        self._begun: set[int] = set()
-        self._envelope = Envelope(body, model, self.jobs, "cmpl", "text_completion", "text_completion")
+            self.decoders += choice_decoders(model, model.encode(prompt), parameters, body.n, model.tokenizer.decode)
+            echo = self._echo(prompt) if body.echo else _Echo()
+            self._echoes += [echo] * body.n
+        self.prompt_characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
+        self._begun: set[int] = set()  # the choices that have been sent their echo
+        self._envelope = Envelope(body, model, self.decoders, id_prefix="cmpl", object_type="text_completion")
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
-        return self._envelope.reply([self._choice(pieces) for pieces in outputs], outputs)
+        return self._envelope.reply([self._choice(pieces) for pieces in outputs])
 
     def events(self, piece: Piece) -> Iterator[Json | str]:
         choice = self._choice([piece])
-        return self._envelope.events([choice] if choice["text"] or choice["logprobs"] or piece.ending else [], piece)
+        has_news = choice["text"] or choice["logprobs"] or piece.finish_reason
+        return self._envelope.events(choice if has_news else None, piece)
 
     def _echo(self, prompt: str | list[int]) -> _Echo:
+        tokenizer = self._model.tokenizer
         if isinstance(prompt, str):
-            spans = self._model.spans(prompt) if self._body.logprobs is not None else []
-            return _Echo(prompt, tuple(start for _, start, _ in spans))
-        detokenizer = Detokenizer(partial(self._model.tokenizer.decode, skip_special_tokens=False))
+            spans = tokenizer.spans(prompt) if self._body.logprobs is not None else []
+            return _Echo(prompt, tuple(span.start for span in spans))
+        detokenizer = Detokenizer(partial(tokenizer.decode, skip_special_tokens=False))
         texts = [detokenizer.push(token) for token in prompt]
-        return _Echo("".join(texts) + detokenizer.flush(), tuple(accumulate(map(len, texts[:-1]), initial=0)))
+        offsets = accumulate(map(len, texts[:-1]), initial=0)
+        return _Echo("".join(texts) + detokenizer.flush(), tuple(offsets))
 
     def _choice(self, pieces: list[Piece]) -> Json:
+        """Returns the choice for the next pieces of one sequence."""
         index = pieces[0].index
         echo = self._echoes[index]
-        text = ("" if index in self._begun else echo.text) + "".join(piece.text for piece in pieces)
-        self._begun.add(index)
-        logprobs = None
-        if self._body.logprobs is not None:
-            placed = list(zip(pieces[0].prompt or (), echo.offsets))
-            placed += [(piece.token, len(echo.text) + piece.offset) for piece in pieces if piece.token]
-            logprobs = {
-                "tokens": [self._spell(token.id) for token, _ in placed],
-                "token_logprobs": [finite(token.logprob) for token, _ in placed],
-                "top_logprobs": [self._top(token) for token, _ in placed],
-                "text_offset": [offset for _, offset in placed],
-            }
+        text = "".join(piece.text for piece in pieces)
+        if index not in self._begun:
+            self._begun.add(index)
+            text = echo.text + text
+        logprobs = None if self._body.logprobs is None else self._logprobs(pieces, echo)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(pieces[-1])}
 
-    def _top(self, token: Token) -> Json | None:
+    def _logprobs(self, pieces: list[Piece], echo: _Echo) -> Json:
+        tokens_and_offsets = list(zip(pieces[0].prompt or (), echo.offsets))
+        tokens_and_offsets += [(piece.token, len(echo.text) + piece.offset) for piece in pieces if piece.token]
+        return {
+            "tokens": [self._spelling(token.id) for token, _ in tokens_and_offsets],
+            "token_logprobs": [finite(token.logprob) for token, _ in tokens_and_offsets],
+            "top_logprobs": [self._top_logprobs(token) for token, _ in tokens_and_offsets],
+            "text_offset": [offset for _, offset in tokens_and_offsets],
+        }
+
+    def _top_logprobs(self, token: Token) -> Json | None:
         if token.logprob is None:
             return None
         top: Json = {}
         for id, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self._spell(id), finite(logprob))  # of two tokens with one spelling, the likelier stays
+            top.setdefault(self._spelling(id), finite(logprob))  # of two tokens with one spelling, the likelier stays
         return top
 
-    def _spell(self, token: int) -> str:
-        """Parts of characters are told apart as OpenAI does it."""
+    def _spelling(self, token: int) -> str:
+        """Returns a token's text. Parts of characters are spelled as bytes, as OpenAI does it."""
         content = self._model.token_bytes(token)
         try:
             return content.decode()

@@ -1,94 +1,132 @@
-"""What OpenAI's two routes share: sampling, `n`, the envelope of a reply, and usage."""
+"""What OpenAI's two routes share: the sampling parameters, `n`, the envelope of a reply, and usage."""
 
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
 
 from optimum_tpu import __version__
-from optimum_tpu.engine.request import Sampling
-from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.exchange import Job, Json, Piece
-from optimum_tpu.server.protocols.base import OpenAIBody
-from optimum_tpu.text.grammar import Grammar
-from optimum_tpu.text.model import Model
-from optimum_tpu.text.parameters import default_sampling
-from optimum_tpu.text.stream import Decode
-
-_SAMPLING = (
-    "seed temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty logit_bias".split()
+from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.base import (
+    Body,
+    Count,
+    Penalty,
+    Positive,
+    ResponseFormat,
+    Seed,
+    Stops,
+    TopK,
+    refused_if_set,
 )
+from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.schemas import GrammarSource, Json
+from optimum_tpu.text.stream import Decode, Piece, ReplyDecoder
+
+_FINISH_REASONS = {"length": "length", "eos": "stop", "stop": "stop"}
 
 
-def check_limits(body: OpenAIBody, model: Model, prompts: int = 1) -> None:
-    model.settings.check("max_client_batch_size", "`n` times the number of prompts", body.n * prompts)
-    model.settings.check("max_stop_sequences", "the number of `stop` strings", len(body.stop))
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Annotated[bool, refused_if_set("events are not padded")] = False
 
 
-def make_jobs(
-    body: OpenAIBody,
-    model: Model,
-    prompt: Sequence[int],
-    max_tokens: int | None,
-    grammar: Grammar | None,
-    decode: Decode,
-    **options: object,
-) -> list[Job]:
-    """The `n` choices for one prompt."""
-    if body.min_tokens and grammar:
-        raise InvalidInputError("`min_tokens` cannot be used with a grammar, which decides where the text ends")
-    sampling = _sampling(body, model)
-    first = model.request(prompt, max_tokens, min_new_tokens=body.min_tokens, **options)
-    requests = [
-        replace(first, sampling=replace(sampling, choice=choice), constraint=grammar and grammar.copy())
-        for choice in range(body.n)
-    ]
-    return [Job(request, decode, body.stop) for request in requests]
+class OpenAIBody(Body):
+    model: str | None = Field(None, description="Any name will do")
+    n: Positive = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: Stops = Field(default_factory=list)
+    seed: Seed | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: TopK | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    min_tokens: Count = 0
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+
+    def check_limits(self, settings: Settings, prompts: int = 1) -> None:
+        settings.check("max_client_batch_size", "`n` times the number of prompts", self.n * prompts)
+        settings.check("max_stop_sequences", "the number of `stop` strings", len(self.stop))
+
+    def grammar_source(self) -> GrammarSource | None:
+        return self.response_format.source() if self.response_format else None
+
+    def shared_parameters(self) -> GenerationParameters:
+        """Returns the parameters that both routes spell alike."""
+        return GenerationParameters(
+            min_new_tokens=self.min_tokens,
+            stop=tuple(self.stop),
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            fill_context=True,
+        )
 
 
-def _sampling(body: OpenAIBody, model: Model) -> Sampling:
-    given = {name: value for name in _SAMPLING if (value := getattr(body, name)) is not None}
-    if body.top_k == -1:  # vLLM's way to switch it off
-        given["top_k"] = 0
-    sampling = replace(default_sampling(model.loaded.generation_config), **given)
-    if body.temperature is None and (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
-        return replace(sampling, temperature=sampling.temperature or 1.0)  # or they would do nothing
-    return sampling
+def choice_decoders(
+    model: ServedModel, prompt: Sequence[int], parameters: GenerationParameters, n: int, decode: Decode
+) -> list[ReplyDecoder]:
+    """Returns a request and its decoder for each of the `n` choices of one prompt."""
+    requests = [model.request(prompt, replace(parameters, choice=choice)) for choice in range(n)]
+    return [ReplyDecoder(request, decode, parameters.stop) for request in requests]
 
 
 def finish_reason(piece: Piece) -> str | None:
-    return piece.ending and ("length" if piece.ending == "length" else "stop")
+    return _FINISH_REASONS[piece.finish_reason] if piece.finish_reason else None
 
 
 class Envelope:
-    """Goes around the choices of one request."""
+    """Wraps the choices of one request with its id, its model and its usage."""
 
-    def __init__(self, body: OpenAIBody, model: Model, jobs: list[Job], id: str, whole: str, chunk: str) -> None:
+    def __init__(
+        self, body: OpenAIBody, model: ServedModel, decoders: list[ReplyDecoder], id_prefix: str, object_type: str
+    ) -> None:
         self._head = {
-            "id": f"{id}-{uuid.uuid4().hex}",
-            "object": chunk if body.stream else whole,
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": object_type,
             "created": int(time.time()),
             "model": model.name,
             "system_fingerprint": f"optimum-tpu-{__version__}",
         }
         self._include_usage = body.stream_options.include_usage
-        self._prompt_tokens = sum(len(job.request.prompt) for job in jobs[:: body.n])
-        self._running, self._streamed_tokens = len(jobs), 0
+        self._decoders = decoders
+        first_choices = decoders[:: body.n]  # a prompt counts once, however many choices it has
+        self._prompt_tokens = sum(len(decoder.request.prompt) for decoder in first_choices)
+        self._unfinished = len(decoders)
 
-    def reply(self, choices: list[Json], outputs: list[list[Piece]]) -> Json:
-        tokens = sum(piece.token is not None for pieces in outputs for piece in pieces)
-        return {**self._head, "choices": choices, "usage": self._usage(tokens)}
+    def reply(self, choices: list[Json]) -> Json:
+        return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def events(self, choices: list[Json], piece: Piece) -> Iterator[Json | str]:
-        for choice in choices:
+    def events(self, choice: Json | None, piece: Piece) -> Iterator[Json | str]:
+        """Yields the chunk of a piece, if it has a `choice` to tell, and the stream's end after the last piece."""
+        if choice:
             yield {**self._head, "choices": [choice], "usage": None}
-        self._streamed_tokens += piece.token is not None
-        self._running -= piece.ending is not None
-        if not self._running:
+        if piece.finish_reason:
+            self._unfinished -= 1
+        if not self._unfinished:
             if self._include_usage:
-                yield {**self._head, "choices": [], "usage": self._usage(self._streamed_tokens)}
+                yield self.reply(choices=[])
             yield "[DONE]"
 
-    def _usage(self, tokens: int) -> Json:
-        prompt = self._prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}
+    def _usage(self) -> Json:
+        completion_tokens = sum(decoder.generated_tokens for decoder in self._decoders)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+        }

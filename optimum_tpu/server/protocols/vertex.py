@@ -2,34 +2,51 @@
 
 from dataclasses import replace
 from itertools import islice
+from typing import Annotated
+
+from pydantic import Field
 
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.exchange import Json, Piece
-from optimum_tpu.server.protocols.base import ChatBody, CompletionBody, GenerateBody, VertexBody
-from optimum_tpu.server.protocols.chat import ChatExchange
+from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.any_body import AnyBody
+from optimum_tpu.server.protocols.base import Body
+from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange
+from optimum_tpu.server.protocols.completions import CompletionBody
 from optimum_tpu.server.protocols.tgi import GenerateExchange
-from optimum_tpu.text.model import Model
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import Piece
+
+
+class VertexBody(Body):
+    instances: Annotated[list[AnyBody], Field(min_length=1, fail_fast=True)]
 
 
 class VertexExchange:
-    def __init__(self, body: VertexBody, model: Model) -> None:
+    """A request to Vertex AI's route, whose instances are each an exchange of their own."""
+
+    def __init__(self, body: VertexBody, model: ServedModel) -> None:
         model.settings.check("max_client_batch_size", "the number of `instances`", len(body.instances))
-        self._instances = [_instance(instance, model) for instance in body.instances]
-        self.jobs = [job for instance in self._instances for job in instance.jobs]
-        self.characters = sum(instance.characters for instance in self._instances)
+        self._instances = [_instance_exchange(instance, model) for instance in body.instances]
+        self.decoders = [decoder for instance in self._instances for decoder in instance.decoders]
+        self.prompt_characters = sum(instance.prompt_characters for instance in self._instances)
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
-        rest = iter(outputs)
+        remaining = iter(outputs)
         predictions = []
         for instance in self._instances:
-            own = enumerate(islice(rest, len(instance.jobs)))
-            predictions.append(instance.prediction([[replace(x, index=i) for x in pieces] for i, pieces in own]))
+            own_outputs = islice(remaining, len(instance.decoders))
+            renumbered = [_with_index(pieces, index) for index, pieces in enumerate(own_outputs)]
+            predictions.append(instance.prediction(renumbered))
         return {"predictions": predictions}
 
 
-def _instance(body: GenerateBody | ChatBody | CompletionBody, model: Model) -> GenerateExchange | ChatExchange:
+def _instance_exchange(body: AnyBody, model: ServedModel) -> GenerateExchange | ChatExchange:
     if isinstance(body, CompletionBody):
         raise InvalidInputError("an instance has `inputs` or `messages`, not `prompt`")
     if body.stream or (isinstance(body, ChatBody) and body.n > 1):
         raise InvalidInputError("a prediction is one whole text, so an instance takes neither `stream` nor `n`")
     return ChatExchange(body, model) if isinstance(body, ChatBody) else GenerateExchange(body, model)
+
+
+def _with_index(pieces: list[Piece], index: int) -> list[Piece]:
+    return [replace(piece, index=index) for piece in pieces]

@@ -5,28 +5,30 @@ Many checkpoints ship no such template. For those, the form is found by renderin
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from optimum_tpu.server.exchange import Json
-from optimum_tpu.text.grammar import Thinking
+from optimum_tpu.text.chat.conversation import Message, Tool, ToolCall
+from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.tokenizer import ChatTemplateError, Tokenizer
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
+# The forms of a tool call, each as a field of a response template.
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-TAGGED: Json = {
+TAGGED_CALL: Json = {
     "open": "<tool_call>",
     "close": "</tool_call>",
     "content": "json",
     "transform": {"type": "function", "function": "{content}"},
 }
-BARE: Json = {
+BARE_CALL: Json = {
     "open_pattern": r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"(?:arguments|parameters)":',
     "close_pattern": r"\}\s*\Z",
     "content": "json",
     "transform": _NAMED_CALL,
 }
-XML: Json = {
+XML_CALL: Json = {
     "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
     "close_pattern": r"</function>\s*</tool_call>",
     "content": "xml-inline",
@@ -36,42 +38,73 @@ XML: Json = {
 
 
 @dataclass(frozen=True)
-class Dialect:
-    source: str  # of the chat template
-    own_template: Json | None  # the checkpoint's response template
-    thinking: Thinking | None
-    shows_tools: bool  # the chat template puts tools in the prompt
-    calls: Json | None  # the form of its calls, if it is one of those above
+class Thinking:
+    """The marks around the block of reasoning that may begin a reply."""
 
-    @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Dialect":
-        source = str(tokenizer.inner.chat_template or "")
-        own = getattr(tokenizer.inner, "response_template", None)
-        thinking = Thinking("<think>", "</think>") if "</think>" in source else None
-        for name in REASONING_FIELDS:
-            field = own["fields"].get(name, {}) if own else {}
+    opening: str
+    closing: str
+    begun: bool = False  # the prompt ends inside the block
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a chat template does with tools."""
+
+    shows_tools: bool  # it puts them in the prompt
+    call_form: Json | None  # how it writes a call, if in one of the forms above
+
+
+class ChatFormat:
+    """What a model's chat template and response template say of the way it converses."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._template_source = str(tokenizer.inner.chat_template or "")
+        self.response_template: Json | None = getattr(tokenizer.inner, "response_template", None)  # the checkpoint's
+
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        """How the model marks its reasoning, if it reasons."""
+        for name in reversed(REASONING_FIELDS):
+            field = self._response_fields.get(name, {})
             if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-                thinking = Thinking(field["open"], field["close"])
-        return cls(source, own, thinking, *_try_tools(tokenizer))
+                return Thinking(field["open"], field["close"])
+        return Thinking("<think>", "</think>") if "</think>" in self._template_source else None
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return _probe_tool_support(self.tokenizer)
 
     @property
-    def reads_calls(self) -> bool:
-        return bool(self.calls or (self.own_template and "tool_calls" in self.own_template["fields"]))
+    def response_template_has_calls(self) -> bool:
+        return "tool_calls" in self._response_fields
+
+    @property
+    def can_parse_calls(self) -> bool:
+        """Whether a call that the model writes of its own accord can be read."""
+        return self.response_template_has_calls or self.tool_support.call_form is not None
 
     def mentions(self, word: str) -> bool:
-        return re.search(rf"\b{word}\b", self.source) is not None
+        """Whether the chat template has the word, as it must to know a role or a variable."""
+        return re.search(rf"\b{word}\b", self._template_source) is not None
 
     def thinking_after(self, prompt: str) -> Thinking | None:
-        """A chat template may open the block for the model, or close it as well to switch thinking off."""
-        if self.thinking is None:
+        """Returns the thinking that may follow a prompt.
+
+        A chat template may open the block for the model, or close it as well to switch thinking off.
+        """
+        prompt = prompt.rstrip()
+        if self.thinking is None or prompt.endswith(self.thinking.closing.strip()):
             return None
-        opening, closing, prompt = self.thinking.opening, self.thinking.closing, prompt.rstrip()
-        return (
-            None if prompt.endswith(closing.strip()) else Thinking(opening, closing, prompt.endswith(opening.strip()))
-        )
+        return replace(self.thinking, begun=prompt.endswith(self.thinking.opening.strip()))
+
+    @property
+    def _response_fields(self) -> Json:
+        return self.response_template["fields"] if self.response_template else {}
 
 
-def response_template(thinking: Thinking | None, calls: Json | None) -> Json:
+def make_response_template(thinking: Thinking | None, call_form: Json | None) -> Json:
+    """Returns the response template of a reply that may think, and may call in the given form."""
     fields: Json = {"content": {}}
     if thinking:
         # Further on, the same characters are the reply's own text.
@@ -79,28 +112,38 @@ def response_template(thinking: Thinking | None, calls: Json | None) -> Json:
             "open_pattern": rf"\A\s*{re.escape(thinking.opening)}",
             "close": thinking.closing,
         }
-    if calls:
-        fields["tool_calls"] = {**calls, "repeats": True}
+    if call_form:
+        fields["tool_calls"] = {**call_form, "repeats": True}
     return {"start_anchor_pattern": r"\A", "fields": fields}
 
 
-def _try_tools(tokenizer: Tokenizer) -> tuple[bool, Json | None]:
-    name, question = "trial_function", {"role": "user", "content": "A trial question."}
-    parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
-    tools = [{"type": "function", "function": {"name": name, "description": "A trial.", "parameters": parameters}}]
-    call = {"id": "trialcall", "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
-    prompt = answer = ""
+def _probe_tool_support(tokenizer: Tokenizer) -> ToolSupport:
+    """Renders a trial tool and a call of it, and looks at what the template wrote."""
+    schema = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
+    tool = Tool("trial_function", "A trial.", schema)
+    question = Message("user", "A trial question.")
+    reply = Message("assistant", "", tool_calls=[ToolCall("trialcall", tool.name, {"x": 1})])
+
+    def render(*messages: Message) -> str:
+        return tokenizer.render_chat([message.for_template() for message in messages], tools=[tool.for_template()])
+
+    prompt = ""
+    answer = ""
     with suppress(ChatTemplateError):
-        prompt = tokenizer.render_chat([question], tools=tools)
-        chat = tokenizer.render_chat(
-            [question, {"role": "assistant", "content": "", "tool_calls": [call]}], tools=tools
-        )
-        answer = chat.rpartition(question["content"])[2]
-    if name not in prompt:
-        return False, None
-    if re.search(XML["open_pattern"], answer):
-        return True, XML
+        prompt = render(question)
+        _, _, answer = render(question, reply).rpartition(question.content)
+    if tool.name not in prompt:
+        return ToolSupport(shows_tools=False, call_form=None)
+    return ToolSupport(shows_tools=True, call_form=_call_form(prompt, answer, tool.name))
+
+
+def _call_form(prompt: str, answer: str, name: str) -> Json | None:
+    """Returns the form of the call of `name` in `answer`. Some templates only describe it, in the prompt."""
+    if re.search(XML_CALL["open_pattern"], answer):
+        return XML_CALL
     if re.search(r"<tool_call>\s*\{", prompt + answer):
-        return True, TAGGED
-    in_no_list = re.search(r"(?<!\[)" + BARE["open_pattern"], answer)
-    return True, BARE if in_no_list or name not in answer else None
+        return TAGGED_CALL
+    is_bare_and_in_no_list = re.search(r"(?<!\[)" + BARE_CALL["open_pattern"], answer)
+    if is_bare_and_in_no_list or name not in answer:
+        return BARE_CALL
+    return None
