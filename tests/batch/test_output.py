@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from optimum_tpu.batch.inputs import Input
 from optimum_tpu.batch.job import Job
 from optimum_tpu.batch.manifest import Manifest
 from optimum_tpu.batch.output import Output, OutputError
+from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
@@ -90,11 +90,12 @@ def version_1(tmp_path, monkeypatch):
 
 
 def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
+    from optimum_tpu.text.model import TextModel
     from optimum_tpu.text.tokenizer import Tokenizer
 
     with version_1() as job:
         assert (job.total, job.output.rows, job.output.failures) == (4, 2, 1)
-        added = list(job.run(batch_model._loaded, Tokenizer(batch_tokenizer)))
+        added = list(job.run(TextModel(batch_model._loaded, Tokenizer(batch_tokenizer))))
     assert sorted(result["id"] for result in added) == ["e", "g"]
     written = results(Path("out.jsonl"))
     assert [result["id"] for result in written] == ["a", "c", "e", "g"]

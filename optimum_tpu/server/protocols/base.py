@@ -1,0 +1,106 @@
+"""What the protocols share: the base of all bodies, the types of their fields, and the spelling of a grammar."""
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
+from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.server.settings import MAX_STOP_CHARACTERS
+from optimum_tpu.text.schemas import GrammarSource, Json
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf
+
+
+def refused_if_set(reason: str) -> AfterValidator:
+    """Returns the validator of a field that clients may send only when it is switched off."""
+
+    def check(value: Any) -> Any:
+        if value:
+            raise ValueError(f"not supported: {reason}")
+        return value
+
+    return AfterValidator(check)
+
+
+def parse_if_string(value: Any) -> Any:
+    """Returns the object that a client may have sent as a string of JSON. An empty string is an empty object."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value or "{}")
+    except (ValueError, RecursionError):
+        raise ValueError("the string is not JSON") from None
+
+
+def finite(logprob: float | None) -> float | None:
+    """Returns a logprob that JSON can spell."""
+    return None if logprob is None else max(logprob, _LEAST_LOGPROB)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+TopK = Annotated[int, Field(ge=-1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Text = Annotated[str, Field(min_length=1)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(fail_fast=True), BeforeValidator(_as_list)]
+
+
+class Body(BaseModel):
+    """A JSON object that a client sends. A field that it does not declare is refused by name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        """Leaves out the fields that are null, as clients send every unused one."""
+        if not isinstance(value, dict):
+            return value
+        return {name: field for name, field in value.items() if field is not None}
+
+
+class ResponseFormat(Body):
+    """TGI's `grammar` and OpenAI's `response_format`. Clients mix the two spellings."""
+
+    type: Literal["text", "json", "json_object", "json_schema", "regex"]
+    value: Json | str | None = None
+    json_schema: Json | None = None
+
+    def source(self) -> GrammarSource | None:
+        """Returns a JSON schema, a regular expression, or None for free text."""
+        given = self.value if self.json_schema is None else self.json_schema
+        if self.type == "text":
+            if given is not None:
+                raise self._takes("no `value`")
+            return None
+        if self.type == "regex":
+            if not isinstance(given, str):
+                raise self._takes("a string as `value`")
+            return given
+        if self.type == "json_object" and given is None:
+            return {"type": "object"}
+        return self._schema(given)
+
+    def _schema(self, given: Json | str | None) -> Json:
+        schema = None
+        with suppress(ValueError):
+            schema = parse_if_string(given)
+        is_wrapped = self.type == "json_schema"
+        if is_wrapped and isinstance(schema, dict):
+            schema = schema.get("schema")
+        if not isinstance(schema, dict):
+            raise self._takes("an object with a `schema`" if is_wrapped else "a schema as `value`")
+        return schema
+
+    def _takes(self, what: str) -> InvalidInputError:
+        return InvalidInputError(f"a grammar of type {self.type} takes {what}")
