@@ -1,1 +1,1 @@
-"""What stands in for transformers, and the loading that every command shares."""
+"""What stands in for transformers: its loaders, its model object and its pipeline."""

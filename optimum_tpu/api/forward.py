@@ -10,31 +10,24 @@ from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 
-
-def checked_handle(cache: Any) -> CacheHandle:
-    if cache is not None and not isinstance(cache, CacheHandle):
-        raise UnsupportedError(
-            f"a `{type(cache).__name__}` cannot hold this model's keys and values: "
-            "pass no cache at first, and then the one that the model returned"
-        )
-    return cache or CacheHandle()
+_IGNORED_LABEL = -100
 
 
-def whole_sequences(input_ids: Tensor, attention_mask: Tensor | None, cache: CacheHandle) -> tuple[Tensor, Tensor]:
-    """The cached tokens and the new ones, and a boolean mask of those that are no padding."""
-    if (
-        not isinstance(input_ids, Tensor)
-        or input_ids.ndim != 2
-        or input_ids.is_floating_point()
-        or not input_ids.numel()
-    ):
+def whole_sequences(input_ids: Any, attention_mask: Tensor | None, cache: CacheHandle) -> tuple[Tensor, Tensor]:
+    """Returns the cached tokens followed by the new ones, and a mask that is false at padding.
+
+    Both are `[batch, length]`, as `attention_mask` must be. `input_ids` is `[batch, new tokens]`.
+    """
+    is_matrix = isinstance(input_ids, Tensor) and input_ids.ndim == 2
+    if not is_matrix or input_ids.is_floating_point() or not input_ids.numel():
         raise InvalidInputError("`input_ids` must be an integer tensor [batch, length] with at least one token")
     ids = input_ids.to("cpu", copy=True)
     mask = torch.ones_like(ids, dtype=torch.bool)
     if cache.ids is not None and cache.mask is not None:
         if len(cache.ids) != len(ids):
             raise InvalidInputError(f"the cache has {len(cache.ids)} sequences, and `input_ids` has {len(ids)}")
-        ids, mask = torch.cat([cache.ids, ids], 1), torch.cat([cache.mask, mask], 1)
+        ids = torch.cat([cache.ids, ids], dim=1)
+        mask = torch.cat([cache.mask, mask], dim=1)
     if attention_mask is None:
         return ids, mask
     if getattr(attention_mask, "shape", None) != ids.shape:
@@ -44,28 +37,62 @@ def whole_sequences(input_ids: Tensor, attention_mask: Tensor | None, cache: Cac
     return ids, attention_mask.cpu() != 0
 
 
-def check_positions(position_ids: Tensor | None, mask: Tensor) -> None:
-    """`position_ids` are those of the last tokens."""
-    if position_ids is not None:
-        last = slice(-position_ids.shape[-1], None)
-        if ((position_ids.cpu() != mask.cumsum(1)[:, last] - 1) & mask[:, last]).any():
-            raise UnsupportedError("`position_ids` must count each row's unmasked tokens from 0, or be left out")
+def check_position_ids(position_ids: Tensor | None, mask: Tensor) -> None:
+    """Refuses positions other than those that the engine uses. They belong to the last columns of `mask`."""
+    if position_ids is not None and not _counts_tokens(position_ids, mask):
+        raise UnsupportedError("`position_ids` must count each row's unmasked tokens from 0, or be left out")
 
 
-def last_logits(engine: Engine, ids: Tensor, mask: Tensor, count: int) -> Tensor:
-    """float32 `[batch, count, vocabulary]`, with zeros at padding."""
-    logits, wanted = torch.zeros(len(ids), count, engine.limits.vocab_size), mask[:, -count:]
-    rows = wanted.any(1).nonzero()[:, 0].tolist()
-    requests = [Request(ids[row][mask[row]].tolist(), 0, logits=int(wanted[row].sum())) for row in rows]
+def check_cache_position(cache_position: Tensor | None, mask: Tensor) -> None:
+    """Refuses to put the new tokens anywhere but at the end of the cache."""
+    if cache_position is not None and not _counts_tokens(cache_position, torch.ones_like(mask)):
+        raise UnsupportedError("`cache_position` must count on from the cache's length, or be left out")
+
+
+def _counts_tokens(positions: Tensor, mask: Tensor) -> bool:
+    count = positions.shape[-1]
+    is_wrong = positions.cpu() != _positions(mask)[:, -count:]
+    return not (is_wrong & mask[:, -count:]).any()
+
+
+def _positions(mask: Tensor) -> Tensor:
+    """Returns each token's position in its unpadded row. Padding gets that of the token before it, or -1."""
+    return mask.cumsum(dim=1) - 1
+
+
+def last_logits(engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padding: bool = False) -> Tensor:
+    """Returns the logits of the last `count` columns, as float32 `[batch, count, vocabulary]`.
+
+    Padding gets zeros. With `fill_padding`, padding that follows a token gets that token's logits.
+    """
+    positions = _positions(mask)[:, -count:]
+    is_wanted = positions >= 0 if fill_padding else mask[:, -count:]
+    rows = is_wanted.any(dim=1).nonzero()[:, 0].tolist()
+    requests = []
+    for row in rows:
+        prompt = ids[row][mask[row]].tolist()
+        first_position = int(positions[row, is_wanted[row]][0])
+        requests.append(Request(prompt, max_new_tokens=0, logits=len(prompt) - first_position))
+
+    logits = torch.zeros(len(ids), count, engine.limits.vocab_size)
     for update in engine.stream(requests):
         row = rows[update.index]
-        logits[row, wanted[row]] = torch.from_numpy(update.logits)
+        computed = torch.from_numpy(update.logits)
+        if fill_padding:
+            wanted_positions = positions[row, is_wanted[row]]
+            computed = computed[wanted_positions - wanted_positions[0]]
+        logits[row, is_wanted[row]] = computed
     return logits
 
 
 def causal_loss(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """The mean over labels that are not -100. Padding has no logits, so it predicts nothing and is not predicted."""
+    """Returns the mean cross-entropy over the labels that are not -100.
+
+    `logits` is `[batch, length, vocabulary]`, and the others are `[batch, length]`. Padding has no logits, so it
+    predicts nothing and is not predicted.
+    """
     if labels.shape != mask.shape:
         raise InvalidInputError("`labels` must have the shape of `input_ids`")
-    targets = labels.cpu()[:, 1:].masked_fill(~(mask[:, 1:] & mask[:, :-1]), -100)
+    is_predicted = mask[:, 1:] & mask[:, :-1]
+    targets = labels.cpu()[:, 1:].masked_fill(~is_predicted, _IGNORED_LABEL)
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten().long())

@@ -1,8 +1,7 @@
-"""`generate()` on the engine. transformers prepares the call, so its defaults and precedence hold by construction."""
+"""Greedy search and sampling on the engine, seen from outside as transformers' loop: one column of tokens at a time."""
 
-import math
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -10,117 +9,114 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from optimum_tpu.api import processors
 from optimum_tpu.engine.engine import Engine
-from optimum_tpu.engine.request import Request, Sampling, Update
+from optimum_tpu.engine.request import Request, Update
+from optimum_tpu.engine.waiting import next_item
 
-# In the order in which the device applies them, each with the field of `Sampling` that it sets and its own name for it.
-_WARPERS = {
-    hf.TemperatureLogitsWarper: ("temperature", "temperature"),
-    hf.TopKLogitsWarper: ("top_k", "top_k"),
-    hf.TopPLogitsWarper: ("top_p", "top_p"),
-    hf.MinPLogitsWarper: ("min_p", "min_p"),
-    hf.TypicalLogitsWarper: ("typical_p", "mass"),
-}
-_ORDER = [
-    hf.SequenceBiasLogitsProcessor,
-    hf.RepetitionPenaltyLogitsProcessor,
-    hf.MinLengthLogitsProcessor,
-    hf.MinNewTokensLengthLogitsProcessor,
-    hf.SuppressTokensLogitsProcessor,
-    *_WARPERS,
-]
+_CRITERIA_OF_THE_ENGINE = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 
 
-def eos_of(criteria: list[Any]) -> set[int]:
-    return {token for x in criteria if type(x) is hf.EosTokenCriteria for token in x.eos_token_id.flatten().tolist()}
+@dataclass(frozen=True)
+class Generation:
+    """One call of `generate()`, in the engine's terms."""
+
+    prompts: Tensor  # [batch, length], padding included
+    requests: list[Request]  # one for each row
+    max_new_tokens: int
+    eos_token_ids: set[int]
+    pad_token_id: int | None  # fills rows that have ended. Without it they go on until all have, as in transformers
+    host_criteria: Any  # the stopping criteria that the engine does not know
 
 
-def translate(processors: list[Any], do_sample: bool, eos: set[int], mask: Tensor) -> tuple[Sampling, int] | None:
-    """The same on the device, with the least number of new tokens; or None if the device cannot do all of it."""
-    places = [_ORDER.index(type(x)) if type(x) in _ORDER else -1 for x in processors]
-    if -1 in places or places != sorted(set(places)):
+def prepare(
+    ids: Tensor, mask: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any, vocab_size: int
+) -> Generation | None:
+    """Returns the call as requests, or None if it needs transformers' loop. `ids` and `mask` are `[batch, length]`."""
+    eos_token_ids = set()
+    for criterion in stopping_criteria:
+        if type(criterion) is hf.EosTokenCriteria:
+            eos_token_ids.update(criterion.eos_token_id.flatten().tolist())
+    settings = processors.translate(logits_processor, bool(config.do_sample), eos_token_ids, mask, vocab_size)
+    if settings is None:
         return None
-    settings: dict[str, Any] = {"temperature": float(do_sample)}
-    bias: dict[int, float] = {}
-    least = 0
-    for x in processors:
-        if type(x) in _WARPERS:
-            if (
-                not do_sample
-                or x.__dict__.get("min_tokens_to_keep", 1) != 1
-                or x.__dict__.get("filter_value", -math.inf) > -math.inf
-            ):
-                return None
-            name, theirs = _WARPERS[type(x)]
-            settings[name] = getattr(x, theirs)
-        elif type(x) is hf.SequenceBiasLogitsProcessor:
-            pairs = list(x.sequence_bias.items() if isinstance(x.sequence_bias, dict) else x.sequence_bias)
-            if any(len(tokens) != 1 or value == math.inf for tokens, value in pairs):
-                return None
-            bias |= {tokens[0]: value for tokens, value in pairs}
-        elif type(x) is hf.SuppressTokensLogitsProcessor:
-            bias |= dict.fromkeys(x.suppress_tokens.tolist(), -math.inf)
-        elif type(x) is hf.RepetitionPenaltyLogitsProcessor:
-            if x.prompt_ignore_length is not None and (x.prompt_ignore_length > mask.int().argmax(1)).any():
-                return None  # it skips more than the padding
-            settings["repetition_penalty"] = x.penalty
-        elif set(x.eos_token_id.flatten().tolist()) != eos:
-            return None
-        else:
-            length = (
-                x.min_length if type(x) is hf.MinLengthLogitsProcessor else x.prompt_length_to_skip + x.min_new_tokens
-            )
-            least = max(least, length - mask.shape[1])
-    seed = int(torch.randint(2**62, ())) if do_sample else 0  # from PyTorch's state, so that `set_seed` holds
-    return Sampling(**settings, logit_bias=bias, seed=seed), least
 
-
-def generate(
-    engine: Engine,
-    input_ids: Tensor,
-    mask: Tensor,
-    template: Request,
-    criteria: Any,
-    pad: int | None,
-    streamer: Any,
-) -> Tensor:
-    """Runs `template` for each row. The engine runs ahead, while streamer and criteria see one column at a time.
-
-    Rows that have ended are filled with `pad`. Without it they go on until all have ended, as in transformers.
-    """
-    rows, width = input_ids.shape
+    max_new_tokens = max(1, stopping_criteria.max_length - ids.shape[1])
     requests = [
-        replace(template, prompt=input_ids[row][mask[row]].tolist(), sampling=replace(template.sampling, choice=row))
-        for row in range(rows)
+        Request(
+            prompt=ids[row][mask[row]].tolist(),
+            max_new_tokens=max_new_tokens,
+            sampling=replace(settings.sampling, choice=row),
+            eos_token_ids=eos_token_ids,
+            min_new_tokens=settings.min_new_tokens,
+        )
+        for row in range(len(ids))
     ]
-    on_host = hf.StoppingCriteriaList(x for x in criteria if type(x) not in (hf.MaxLengthCriteria, hf.EosTokenCriteria))
-    sequences = torch.cat([input_ids, input_ids.new_zeros(rows, template.max_new_tokens)], 1)
-    columns, arrived = sequences.numpy().T, [deque[int]() for _ in range(rows)]
-    news: SimpleQueue[Exception | None] = SimpleQueue()
+    pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+    host_criteria = [criterion for criterion in stopping_criteria if type(criterion) not in _CRITERIA_OF_THE_ENGINE]
+    return Generation(
+        prompts=ids,
+        requests=requests,
+        max_new_tokens=max_new_tokens,
+        eos_token_ids=eos_token_ids,
+        pad_token_id=int(config._pad_token_tensor) if pads_ended_rows else None,
+        host_criteria=hf.StoppingCriteriaList(host_criteria),
+    )
 
-    def listen(update: Update) -> None:
+
+class _TokenQueues:
+    """Carries each row's tokens from the engine's thread to the caller's."""
+
+    def __init__(self, rows: int, wake_for_each_token: bool) -> None:
+        self._tokens = [deque[int]() for _ in range(rows)]
+        self._wake_ups: SimpleQueue[Update] = SimpleQueue()
+        self._wake_for_each_token = wake_for_each_token  # a caller that need not wake leaves the engine its core
+
+    def put(self, update: Update) -> None:
         if update.token:
-            arrived[update.index].append(update.token.id)
-        if update.finish or on_host or streamer is not None:  # a thread that need not wake leaves the engine its core
-            news.put(update.error)
+            self._tokens[update.index].append(update.token.id)
+        if update.finish or self._wake_for_each_token:
+            self._wake_ups.put(update)
 
-    handles, ended = engine.submit(requests, listen), set[int]()
+    def take(self, row: int) -> int:
+        """Waits for the row's next token. Raises the error of any request that has failed meanwhile."""
+        tokens = self._tokens[row]
+        while not tokens:
+            if error := next_item(self._wake_ups).error:
+                raise error
+        return tokens.popleft()
+
+
+def run(engine: Engine, generation: Generation, streamer: Any) -> Tensor:
+    """Returns the prompts followed by their new tokens, as `[batch, length]`.
+
+    The engine runs ahead, while the streamer and the host's criteria see one column at a time.
+    """
+    rows, length = generation.prompts.shape
+    pad_token_id = generation.pad_token_id
+    criteria = generation.host_criteria
+    sequences = torch.nn.functional.pad(generation.prompts, (0, generation.max_new_tokens))
+    columns = sequences.numpy().T  # the same memory, which NumPy writes faster
+    queues = _TokenQueues(rows, wake_for_each_token=bool(criteria) or streamer is not None)
+    ended_rows: set[int] = set()
+
+    handles = engine.submit(generation.requests, queues.put)
     try:
-        while len(ended) < rows and width < len(columns):
-            column = []
-            for row, tokens in enumerate(arrived):
-                padded = pad is not None and row in ended
-                while not (padded or tokens):
-                    if error := news.get():
-                        raise error
-                column.append(pad if padded else tokens.popleft())
-            columns[width], width = column, width + 1
-            ended.update(row for row, token in enumerate(column) if token in template.eos_token_ids)
+        while len(ended_rows) < rows and length < len(columns):
+            padded_rows = ended_rows if pad_token_id is not None else set()
+            column = [pad_token_id if row in padded_rows else queues.take(row) for row in range(rows)]
+            columns[length] = column
+            length += 1
+            ended_rows.update(row for row, token in enumerate(column) if token in generation.eos_token_ids)
             if streamer is not None:
-                streamer.put(sequences[:, width - 1].clone())
-            if on_host:
-                ended.update(on_host(sequences[:, :width], None).nonzero()[:, 0].tolist())
-                engine.cancel(handles[row] for row in ended if pad is not None)
+                streamer.put(sequences[:, length - 1].clone())
+            if criteria:
+                is_done = criteria(sequences[:, :length], None)
+                ended_rows.update(is_done.nonzero()[:, 0].tolist())
+                if pad_token_id is not None:
+                    engine.cancel(handles[row] for row in ended_rows)
     finally:
         engine.cancel(handles)
-    return sequences[:, :width].contiguous()
+    if streamer is not None:
+        streamer.end()
+    return sequences[:, :length].contiguous()

@@ -1,4 +1,4 @@
-"""The model object: a transformers model without parameters, whose work is done by the engine."""
+"""The model object: a transformers model without weights, whose work is done by the engine."""
 
 import inspect
 import logging
@@ -12,40 +12,66 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
-from optimum_tpu.engine.request import Request
+from optimum_tpu.api.cache import as_handle
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.load import Loaded
 
 logger = logging.getLogger(__name__)
 # What the installed transformers calls the cache. Callers may use either name.
 _CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
-_TRAINING = "there are no gradients, so train with transformers or accelerate"
-_NEVER = ("output_attentions", "output_hidden_states", "output_router_logits", "inputs_embeds", "assistant_early_exit")
+# The keyword by which transformers' loops ask `forward` to go on from the last token before a row's padding.
+_FILL_PADDING = "_fill_padding"
+_NO_GRADIENTS = "there are no gradients, so train with transformers or accelerate"
+_REFUSED_ARGUMENTS = (
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "inputs_embeds",
+    "assistant_early_exit",
+)
 
 
 class _Output(CausalLMOutputWithPast):
+    """Gives the cache as `cache` in releases of transformers that know only `past_key_values`."""
+
     def __getattr__(self, name: str) -> Any:
         if name == "cache":
             return self.past_key_values
         raise AttributeError(name)
 
 
-def _given(value: Any) -> bool:
+def _is_given(value: Any) -> bool:
     return value is not None and value is not False
 
 
-def _refused(what: str, instead: str = "use transformers' own model for that") -> Any:
-    def method(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(f"`{what}` is not supported, since the weights are sharded and compiled: {instead}")
+def _has_token_types(token_type_ids: Tensor | None) -> bool:
+    """Returns whether any type is not 0. Some tokenizers give zeros, which change nothing."""
+    return token_type_ids is not None and bool(token_type_ids.any())
 
-    return method
+
+def _refuse_arguments(arguments: dict[str, Any]) -> None:
+    """Raises for the first of these that is given."""
+    for name, value in arguments.items():
+        if _is_given(value):
+            raise UnsupportedError(f"`{name}` is not supported: the model takes token ids, and gives logits or tokens")
+
+
+def _refused_method(name: str, way_out: str = "use transformers' own model for that") -> Any:
+    """Returns a function that raises, whatever it is given."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(f"`{name}` is not supported, since the weights are sharded and compiled: {way_out}")
+
+    return refuse
 
 
 class Model(PreTrainedModel, GenerationMixin):
     """Takes and returns tensors on the CPU. Threads may call it at once, and then share the engine's batch."""
 
     def __init__(self, loaded: Loaded) -> None:
-        loaded.config._attn_implementation = loaded.config._experts_implementation = "eager"
+        # transformers would check that this class supports any other implementation that the config names.
+        loaded.config._attn_implementation = "eager"
+        loaded.config._experts_implementation = "eager"
         super().__init__(loaded.config)
         self._loaded = loaded
         self.generation_config = loaded.generation_config
@@ -67,58 +93,66 @@ class Model(PreTrainedModel, GenerationMixin):
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
-        """Each row gets the logits of its unpadded run, in float32, and zeros at its padding."""
-        _refuse_keywords({**others, "token_type_ids": token_type_ids is not None and bool(token_type_ids.any())})
-        handle = forward.checked_handle(cache if cache is not None else past_key_values)
+        """Returns the logits of each row's unpadded run, in float32, with zeros at its padding."""
+        fill_padding = others.pop(_FILL_PADDING, False)
+        _refuse_arguments({**others, "token_type_ids": _has_token_types(token_type_ids)})
+        handle = as_handle(cache if cache is not None else past_key_values)
         ids, mask = forward.whole_sequences(input_ids, attention_mask, handle)
-        forward.check_positions(position_ids, mask)
-        forward.check_positions(cache_position, torch.ones_like(mask))
-        new = input_ids.shape[1]
-        kept = logits_to_keep if isinstance(logits_to_keep, int) and labels is None else 0
-        logits = forward.last_logits(self._loaded.engine, ids, mask, min(kept, new) or new)
+        forward.check_position_ids(position_ids, mask)
+        forward.check_cache_position(cache_position, mask)
+
+        new_tokens = input_ids.shape[1]
+        computed_columns = new_tokens
+        if isinstance(logits_to_keep, int) and logits_to_keep and labels is None:
+            computed_columns = min(logits_to_keep, new_tokens)
+        logits = forward.last_logits(self._loaded.engine, ids, mask, computed_columns, fill_padding)
         loss: Any = None
         if labels is not None:
-            loss = forward.causal_loss(logits, labels, mask[:, -new:])
-            loss.backward = _refused("backward", _TRAINING)
-        logits = logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-        handle.ids, handle.mask = ids, mask
-        output = _Output(loss=loss, logits=logits, **{_CACHE: None if use_cache is False else handle})
+            loss = forward.causal_loss(logits, labels, mask[:, -new_tokens:])
+            loss.backward = _refused_method("backward", _NO_GRADIENTS)
+        handle.store(ids, mask)
+
+        kept_columns = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        returned_cache = None if use_cache is False else handle
+        output = _Output(loss=loss, logits=logits[:, kept_columns], **{_CACHE: returned_cache})
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
-        """As in transformers. A streamer is ended even if the call fails, so that its reader does not wait for ever."""
-        given = inspect.signature(super().generate).bind(*arguments, **keywords).arguments
+        """Generates as transformers does. A streamer is ended even if the call fails, or its reader would wait on."""
+        streamer = inspect.signature(super().generate).bind(*arguments, **keywords).arguments.get("streamer")
         try:
             for name in ("cache", "past_key_values"):
                 if (cache := keywords.pop(name, None)) is not None:
-                    keywords[_CACHE] = forward.checked_handle(cache)
+                    keywords[_CACHE] = as_handle(cache)
             if keywords.get("cache_implementation") == "paged":  # it always is
                 del keywords["cache_implementation"]
             return super().generate(*arguments, **keywords)
         except BaseException:
-            if given.get("streamer") is not None:
-                given["streamer"].end()
+            if streamer is not None:
+                streamer.end()
             raise
 
+    # transformers' `generate()` calls the next five, in this order.
+
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        _refuse_keywords({name: model_kwargs.get(name) for name in _NEVER})
+        """Refuses the keywords of `generate()` that `forward` cannot take."""
+        _refuse_arguments({name: model_kwargs.get(name) for name in _REFUSED_ARGUMENTS})
         known = inspect.signature(self.forward).parameters
-        if unknown := [name for name, value in model_kwargs.items() if name not in known and _given(value)]:
-            raise InvalidInputError(f"`{unknown[0]}` is no argument of `generate()` for a model that takes text alone")
+        for name, value in model_kwargs.items():
+            if name not in known and _is_given(value):
+                raise InvalidInputError(f"`{name}` is no argument of `generate()` for a model that takes text alone")
+
+    def _prepare_position_ids_for_generation(self, *_: Any, **__: Any) -> None:
+        """Leaves the positions to the engine. transformers would count again from 0 after padding on the right."""
 
     def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any) -> None:
-        _refuse_keywords({name: getattr(config, name, None) for name in _NEVER})
+        """Puts a handle in `model_kwargs`, and refuses what the final generation config asks in vain."""
+        _refuse_arguments({name: getattr(config, name, None) for name in _REFUSED_ARGUMENTS})
         if config.cache_implementation == "quantized":
             raise UnsupportedError("a `quantized` cache is not supported: the cache has the model's type")
-        mask, limit = model_kwargs.get("attention_mask"), self._loaded.engine.limits.max_total_tokens
-        longest = config.max_length - (0 if mask is None else int((mask == 0).sum(1).min()))
-        if longest > limit:
-            raise InvalidInputError(
-                f"the prompt and the new tokens come to {longest}, over the limit of {limit} (max_total_tokens): "
-                "shorten the prompt or lower max_new_tokens"
-            )
+        self._check_length(config.max_length, model_kwargs.get("attention_mask"))
         if config.use_cache is not False:
-            model_kwargs[_CACHE] = forward.checked_handle(model_kwargs.get(_CACHE))
+            model_kwargs[_CACHE] = as_handle(model_kwargs.get(_CACHE))
 
     def _sample(
         self,
@@ -130,32 +164,51 @@ class Model(PreTrainedModel, GenerationMixin):
         streamer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
-        """Greedy search and sampling: on the device if it can do all that is asked, else in transformers' loop."""
-        config, handle = generation_config, forward.checked_handle(model_kwargs.get(_CACHE))
-        eos, translated = generation.eos_of(stopping_criteria), None
-        wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
-        if not (wants_scores or handle.get_seq_length() or stopping_criteria.max_length is None):
+        """Runs greedy search or sampling: on the device if it can do all that is asked, else in transformers' loop."""
+        config = generation_config
+        handle = as_handle(model_kwargs.get(_CACHE))
+        needs_their_loop = (
+            (config.return_dict_in_generate and (config.output_scores or config.output_logits))
+            or handle.get_seq_length() > 0
+            or stopping_criteria.max_length is None
+            or _has_token_types(model_kwargs.get("token_type_ids"))  # for `forward` to refuse
+        )
+        on_device = None
+        if not needs_their_loop:
             ids, mask = forward.whole_sequences(input_ids, model_kwargs.get("attention_mask"), handle)
-            typed = model_kwargs.get("token_type_ids")
-            if mask[:, -1].all() and (typed is None or not typed.any()):
-                translated = generation.translate(logits_processor, bool(config.do_sample), eos, mask)
-        if translated is None:
+            forward.check_position_ids(model_kwargs.get("position_ids"), mask)
+            vocab_size = self._loaded.limits.vocab_size
+            on_device = generation.prepare(ids, mask, logits_processor, stopping_criteria, config, vocab_size)
+        if on_device is None:
             arguments = (logits_processor, stopping_criteria, config, synced_gpus, streamer)
             return super()._sample(input_ids.cpu(), *arguments, **model_kwargs)
-        forward.check_positions(model_kwargs.get("position_ids"), mask)
-        new = max(1, stopping_criteria.max_length - ids.shape[1])
-        template = Request([0], new, translated[0], eos, min_new_tokens=translated[1])
-        pad = int(config._pad_token_tensor) if any(hasattr(x, "eos_token_id") for x in stopping_criteria) else None
-        sequences = generation.generate(self._loaded.engine, ids, mask, template, stopping_criteria, pad, streamer)
-        if streamer is not None:
-            streamer.end()
-        handle.ids = sequences[:, :-1].clone()
-        handle.mask = torch.nn.functional.pad(mask, (0, handle.ids.shape[1] - mask.shape[1]), value=True)
-        return GenerateDecoderOnlyOutput(sequences, **{_CACHE: handle}) if config.return_dict_in_generate else sequences
+
+        sequences = generation.run(self._loaded.engine, on_device, streamer)
+        cached_ids = sequences[:, :-1].clone()  # the last token is drawn, but never run
+        cached_mask = torch.nn.functional.pad(mask, (0, cached_ids.shape[1] - mask.shape[1]), value=True)
+        handle.store(cached_ids, cached_mask)
+        if config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences, **{_CACHE: handle})
+        return sequences
+
+    def prepare_inputs_for_generation(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """Returns the arguments of `forward` for one step of transformers' loops, which read the last column."""
+        return super().prepare_inputs_for_generation(*arguments, **keywords) | {_FILL_PADDING: True}
+
+    def _check_length(self, max_length: int, attention_mask: Tensor | None) -> None:
+        """Refuses a call whose longest row could pass the limit. The limit does not count padding."""
+        least_padding = 0 if attention_mask is None else int((attention_mask == 0).sum(dim=1).min())
+        longest = max_length - least_padding
+        limit = self._loaded.limits.max_total_tokens
+        if longest > limit:
+            raise InvalidInputError(
+                f"the prompt and the new tokens come to {longest}, over the limit of {limit} (max_total_tokens): "
+                "shorten the prompt or lower max_new_tokens"
+            )
 
     def close(self) -> None:
         """Frees the devices. Dropping the last reference to the model does the same."""
-        self._loaded.engine.close()
+        self._loaded.close()
 
     @property
     def device(self) -> torch.device:
@@ -167,8 +220,9 @@ class Model(PreTrainedModel, GenerationMixin):
         return self._loaded.dtype
 
     def to(self, *arguments: Any, **keywords: Any) -> "Model":
-        """The model stays on its devices, in the type that it was loaded in."""
-        if any(isinstance(x, torch.dtype) and x != self.dtype for x in (*arguments, *keywords.values())):
+        """Returns the model unchanged: it stays on its devices, in the type that it was loaded in."""
+        dtypes = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.dtype)]
+        if any(dtype != self.dtype for dtype in dtypes):
             logger.warning(f"The model stays in {self.dtype}: pass `dtype` when you load it.")
         return self
 
@@ -185,28 +239,34 @@ class Model(PreTrainedModel, GenerationMixin):
         return self.to(torch.float32)
 
     def train(self, mode: bool = True) -> "Model":
-        return _refused("train", _TRAINING)() if mode else super().train(False)
+        if mode:
+            _refused_method("train", _NO_GRADIENTS)()
+        return super().train(False)
 
     def num_parameters(self, *_: Any, **__: Any) -> int:
-        return self._loaded.blueprint.parts.parameter_count
+        return self._loaded.parameter_count
 
     def get_memory_footprint(self, *_: Any, **__: Any) -> int:
-        """The bytes of weights on all devices."""
-        return self._loaded.blueprint.parts.weight_bytes * self._loaded.engine.limits.devices
+        """Returns the bytes of weights on all devices."""
+        return self._loaded.weight_bytes
 
     def extra_repr(self) -> str:
         return f"{self.config.model_type} on {self._loaded}"
 
-
-for _name in (
-    "save_pretrained push_to_hub state_dict load_state_dict get_input_embeddings set_input_embeddings "
-    "get_output_embeddings set_output_embeddings resize_token_embeddings gradient_checkpointing_enable "
-    "enable_input_require_grads add_adapter load_adapter generate_batch init_continuous_batching __deepcopy__"
-).split():
-    setattr(Model, _name, _refused(_name))
-
-
-def _refuse_keywords(keywords: dict[str, Any]) -> None:
-    for name, value in keywords.items():
-        if _given(value):
-            raise UnsupportedError(f"`{name}` is not supported: the model takes token ids, and gives logits or tokens")
+    # These need the weights as PyTorch tensors. As inherited, they would act on a model that has none.
+    save_pretrained = _refused_method("save_pretrained")
+    push_to_hub = _refused_method("push_to_hub")
+    state_dict = _refused_method("state_dict")
+    load_state_dict = _refused_method("load_state_dict")
+    get_input_embeddings = _refused_method("get_input_embeddings")
+    set_input_embeddings = _refused_method("set_input_embeddings")
+    get_output_embeddings = _refused_method("get_output_embeddings")
+    set_output_embeddings = _refused_method("set_output_embeddings")
+    resize_token_embeddings = _refused_method("resize_token_embeddings")
+    gradient_checkpointing_enable = _refused_method("gradient_checkpointing_enable")
+    enable_input_require_grads = _refused_method("enable_input_require_grads")
+    add_adapter = _refused_method("add_adapter")
+    load_adapter = _refused_method("load_adapter")
+    generate_batch = _refused_method("generate_batch")
+    init_continuous_batching = _refused_method("init_continuous_batching")
+    __deepcopy__ = _refused_method("__deepcopy__")

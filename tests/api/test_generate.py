@@ -1,6 +1,8 @@
 """`generate()` gives what transformers gives, argument by argument."""
 
+import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import transformers as hf
 
 from optimum_tpu import InvalidInputError, UnsupportedError
 from optimum_tpu.api import forward
-from tests.models import assert_drawn_from, byte_tokenizer, padded, prompts, reference
+from tests.models import VOCABULARY, assert_drawn_from, byte_tokenizer, padded, prompts, reference
 
 ROWS = prompts(7, 7)
 TOKENIZER = byte_tokenizer()
@@ -127,6 +129,62 @@ def test_beams_over_a_padded_batch_equal_transformers(model, llama):
     assert torch.equal(*both(model, llama, prompts(3, 18), {"num_beams": 3}))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"logits_processor": [FavourEven()]},
+        {"logits_processor": [FavourEven()], "use_cache": False},
+        {"num_beams": 2},
+    ],
+    ids=["on the device", "in their loop", "without a cache", "beams"],
+)
+def test_each_row_of_a_right_padded_batch_goes_on_as_it_does_unpadded(model, llama, arguments, monkeypatch):
+    if not arguments:
+        monkeypatch.delattr(forward, "last_logits")
+    rows = prompts(3, 7, 6)
+    settings = {"max_new_tokens": 5, "eos_token_id": None, **arguments}
+    batch = padded(rows, side="right")
+    ours = model.generate(**batch, **settings)
+    alone = [llama.generate(**padded([row]), **settings)[0, len(row) :] for row in rows]
+    assert torch.equal(ours, torch.cat([batch["input_ids"], torch.stack(alone)], 1))
+    assert torch.equal(ours[1], llama.generate(**batch, **settings)[1])
+
+
+def test_prompt_lookup_goes_on_from_the_last_token_before_right_padding(model, llama):
+    prompt = [5, 0, 0, 9, 5]  # the padding that follows matches inside it, so that there is a draft at once
+    inputs = {"input_ids": torch.tensor([[*prompt, 0, 0]]), "attention_mask": torch.tensor([[1] * 5 + [0] * 2])}
+    ours = model.generate(**inputs, prompt_lookup_num_tokens=2, max_new_tokens=5)
+    assert torch.equal(ours[:, 7:], llama.generate(**padded([prompt]), max_new_tokens=5)[:, 5:])
+
+
+@pytest.mark.parametrize("outside", [VOCABULARY, 999, -1])
+@pytest.mark.parametrize("name", ["suppress_tokens", "begin_suppress_tokens", "eos_token_id"])
+def test_a_token_outside_the_vocabulary_is_ignored_where_transformers_ignores_it(model, llama, name, outside):
+    plain = llama.generate(**padded(ROWS), max_new_tokens=8)
+    arguments = {name: [outside, int(plain[0, 7])], "min_new_tokens": 2}
+    ours, theirs = both(model, llama, ROWS, arguments)
+    assert ours.tolist() == theirs.tolist() != plain.tolist()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"bad_words_ids": [[999]]},
+        {"sequence_bias": [[[VOCABULARY], 1.0]]},
+        {"sequence_bias": [[[4, 999], 1.0]]},
+        {"forced_eos_token_id": 999},
+    ],
+    ids=str,
+)
+def test_a_token_outside_the_vocabulary_gets_transformers_own_error_elsewhere(model, llama, arguments):
+    with pytest.raises((ValueError, IndexError)) as theirs:
+        llama.generate(**padded(ROWS), max_new_tokens=2, **arguments)
+    with pytest.raises(theirs.type) as ours:
+        model.generate(**padded(ROWS), max_new_tokens=2, **arguments)
+    assert str(ours.value) == str(theirs.value)
+
+
 @pytest.mark.parametrize("name", SAMPLED)
 def test_sampling_draws_from_transformers_distribution(model, llama, name):
     settings = {**padded(ROWS[:1]), "do_sample": True, "max_new_tokens": 1, **SAMPLED[name]}
@@ -190,6 +248,33 @@ def test_ctrl_c_in_the_middle_leaves_the_model_usable(model, llama):
     assert model._loaded.engine.stats().running == 0
 
 
+@pytest.mark.parametrize("arguments", [{}, {"num_beams": 2}], ids=["on the device", "in their loop"])
+def test_ctrl_c_ends_a_call_in_the_middle_of_a_step_whichever_thread_gets_it(model, llama, arguments, monkeypatch):
+    executor = model._loaded.engine.executor
+    run_step = executor.forward
+    interrupted = threading.Event()
+    step_went_on = threading.Event()
+
+    def held_step(step):
+        if not step_went_on.is_set():
+            time.sleep(0.5)  # for the caller to start waiting
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            interrupted.wait(60)
+            step_went_on.set()
+        return run_step(step)
+
+    monkeypatch.setattr(executor, "forward", held_step)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(**padded(ROWS), max_new_tokens=200, **arguments)
+        assert not step_went_on.is_set()
+    finally:
+        interrupted.set()
+        signal.signal(signal.SIGINT, handler)
+    assert torch.equal(*both(model, llama, ROWS, {}))
+
+
 def test_a_conversation_goes_on_from_the_returned_cache(model, llama):
     first = model.generate(**padded(ROWS), max_new_tokens=3, return_dict_in_generate=True)
     longer = padded([[*row, 50, 51] for row in first.sequences.tolist()])
@@ -207,7 +292,6 @@ def test_a_conversation_goes_on_from_the_returned_cache(model, llama):
         ),
         ({"inputs_embeds": torch.zeros(2, 7, 64)}, "inputs_embeds"),
         ({"position_ids": torch.arange(1, 8).repeat(2, 1)}, "position_ids"),
-        ({"past_key_values": hf.DynamicCache()}, "DynamicCache"),
         ({"cache_implementation": "quantized"}, "quantized"),
     ],
 )
