@@ -12,15 +12,18 @@ from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import CheckpointError
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX_SUFFIX = ".index.json"
 
 
 def locate(repository: Repository, candidates: Collection[str] = MODEL_FILES) -> str | dict[str, str]:
-    """The one weight file, or the file of each tensor as an index lists them."""
-    names = [name for candidate in candidates for name in (candidate, f"{candidate}.index.json")]
+    """Returns the name of the one weight file, or the file of each tensor as an index lists them."""
+    names = []
+    for candidate in candidates:
+        names += [candidate, candidate + _INDEX_SUFFIX]
     if not repository.is_online:  # whichever form is cached will do
         names = [name for name in names if repository.on_disk(name)] or names
     for name in names:
-        if name in candidates:
+        if not name.endswith(_INDEX_SUFFIX):
             if repository.size(name) is not None:
                 return name
         elif (index := repository.json(name)) is not None:
@@ -33,21 +36,27 @@ def locate(repository: Repository, candidates: Collection[str] = MODEL_FILES) ->
 
 
 class TensorFiles:
+    """A checkpoint's weight files. A tensor can be read once it has been fetched."""
+
     def __init__(self, repository: Repository, candidates: Collection[str] = MODEL_FILES) -> None:
         self._repository = repository
-        self._paths: dict[str, Path] = {}
-        self._unpickled = lru_cache(2)(_unpickle)
+        self._paths: dict[str, Path] = {}  # of the files that were fetched
+        self._unpickled = lru_cache(maxsize=2)(_unpickle)
         found = locate(repository, candidates)
-        self._file_of = dict.fromkeys(self._open([found]), found) if isinstance(found, str) else found
+        if isinstance(found, str):
+            self._file_of = dict.fromkeys(self._fetch_files([found]), found)
+        else:
+            self._file_of = found
         self.names = list(self._file_of)
 
     def fetch(self, names: Collection[str]) -> None:
         """Downloads just the files that hold these tensors, and checks that they are whole."""
-        files = sorted({self._file_of[name] for name in names} - self._paths.keys())
-        held = set(self._open(files))
+        new_files = sorted({self._file_of[name] for name in names} - self._paths.keys())
+        held = set(self._fetch_files(new_files))
         for name in names:
-            if self._file_of[name] in files and name not in held:
-                raise CheckpointError(f"the tensor {name} is missing from {self._paths[self._file_of[name]]}")
+            file = self._file_of[name]
+            if file in new_files and name not in held:
+                raise CheckpointError(f"the tensor {name} is missing from {self._paths[file]}")
 
     def read(self, name: str) -> Tensor:
         path = self._paths[self._file_of[name]]
@@ -56,21 +65,24 @@ class TensorFiles:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
-    def _open(self, files: list[str]) -> list[str]:
-        self._paths.update(zip(files, self._repository.fetch(files)))
-        names: list[str] = []
-        for path in (self._paths[name] for name in files):
-            try:
-                names += safe_open(path, "pt").keys() if path.suffix == ".safetensors" else self._unpickled(path)
-            except Exception as error:
-                cause = str(error).strip().partition("\n")[0][:200]
-                raise CheckpointError(
-                    f"{path} is truncated or damaged ({cause}): delete it and fetch it again"
-                ) from error
-        return names
+    def _fetch_files(self, files: list[str]) -> list[str]:
+        """Downloads the files, and returns the names of the tensors in them."""
+        paths = self._repository.fetch(files)
+        self._paths.update(zip(files, paths))
+        return [name for path in paths for name in self._names_in(path)]
+
+    def _names_in(self, path: Path) -> list[str]:
+        try:
+            if path.suffix != ".safetensors":
+                return list(self._unpickled(path))
+            with safe_open(path, "pt") as file:
+                return list(file.keys())
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise CheckpointError(f"{path} is truncated or damaged ({cause}): delete it and fetch it again") from error
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"  # the format before PyTorch 1.6 cannot be mapped
-    return torch.load(path, "cpu", weights_only=True, mmap=zipped)
+        is_zipped = file.read(2) == b"PK"  # the format before PyTorch 1.6 cannot be mapped
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zipped)

@@ -1,11 +1,11 @@
 """Multiplies an FP8 checkpoint's tensors by their scales as they were saved, before any is fused, split or stacked."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.errors import CheckpointError
 
@@ -41,7 +41,8 @@ class Fp8Files:
 
         block_size = self._block_size
         if tensor.dtype in (torch.int8, torch.float4_e2m1fn_x2):
-            tensor, block_size = _unpack_fp4(tensor), _FP4_BLOCK
+            tensor = _unpack_fp4(tensor)
+            block_size = _FP4_BLOCK
         scales = _as_grid(self._files.read(scale_name), tensor.shape)
         block = _block_shape(tensor.shape, scales.shape, block_size)
         if block is None:
@@ -53,6 +54,7 @@ class Fp8Files:
         return _multiply(tensor, scales, block, self._dtype)
 
     def _scale_name(self, name: str) -> str | None:
+        """Returns the name under which this tensor's scales were saved, if it has any."""
         spellings = [f"{name}_scale_inv", f"{name}_scale"]
         layer, _, attribute = name.rpartition(".")
         if attribute == "weight":
@@ -86,7 +88,7 @@ def _block_shape(shape: torch.Size, grid: torch.Size, block_size: Sequence[int] 
     if block_size:
         layouts.append(block_size)
     for height, width in layouts:
-        if grid == (*stack, math.ceil(rows / height), math.ceil(columns / width)):
+        if grid == (*stack, ceil_div(rows, height), ceil_div(columns, width)):
             return height, width
     return None
 
@@ -94,8 +96,9 @@ def _block_shape(shape: torch.Size, grid: torch.Size, block_size: Sequence[int] 
 def _multiply(tensor: Tensor, scales: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Scales [..., rows, columns] values one matrix at a time, so that a stack of experts is never all in float32."""
     rows, columns = tensor.shape[-2:]
-    block_of_row = torch.arange(rows) // block[0]
-    block_of_column = torch.arange(columns) // block[1]
+    block_height, block_width = block
+    block_of_row = torch.arange(rows) // block_height
+    block_of_column = torch.arange(columns) // block_width
     matrices = tensor.reshape(-1, rows, columns)
     grids = scales.reshape(-1, *scales.shape[-2:])
     result = torch.empty(matrices.shape, dtype=dtype)

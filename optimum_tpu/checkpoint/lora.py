@@ -13,9 +13,14 @@ from optimum_tpu.checkpoint.weights import untie
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
 CONFIG = ADAPTER_CONFIG
-_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# A saved name gives the layer, and which part of its adapter the tensor is.
+_PART = re.compile(r"(?P<layer>.+)\.lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(?:\.weight)?")
+_REPLACEMENT = "replacement"  # the part that a tensor is if it was saved whole
+# Initializations that move a share of the base weights into the adapter.
+_REFUSED_INITIALIZATIONS = ("pissa", "olora", "loftq", "corda")
 # Settings under which an adapter is more than a sum of tensors.
-_REFUSED = (
+_REFUSED_SETTINGS = (
     "alora_invocation_tokens",
     "layer_replication",
     "target_parameters",
@@ -26,59 +31,84 @@ _REFUSED = (
 
 
 class Adapter:
+    """A saved LoRA adapter. `settings` is the content of its config."""
+
     def __init__(self, repository: Repository, settings: dict[str, Any]) -> None:
-        if settings.get("peft_type") != "LORA":
-            raise UnsupportedError(f"only LoRA adapters can be merged, and this one is {settings.get('peft_type')}")
-        if refused := [name for name in _REFUSED if settings.get(name)]:
-            raise UnsupportedError(
-                f"a LoRA adapter with `{refused[0]}` cannot be merged at load: merge it with peft first"
-            )
-        if str(settings.get("init_lora_weights")).startswith(("pissa", "olora", "loftq", "corda")):
-            raise UnsupportedError(
-                f"`{settings['init_lora_weights']}` changes the base weights: merge it with peft first"
-            )
+        _refuse_unless_mergeable(settings)
         if not settings.get("base_model_name_or_path"):
             raise CheckpointError(f"{CONFIG} of {repository.model_id} has no base_model_name_or_path")
         self.settings = settings
-        self._files = TensorFiles(repository, ("adapter_model.safetensors", "adapter_model.bin"))
-        self._parts: dict[str, dict[str, str]] = defaultdict(dict)  # the saved names that go into each tensor
-        for saved in self._files.names:
-            name = saved.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            match = _PART.fullmatch(name)
-            self._parts[f"{match[1]}.weight" if match else name][match[2] if match else "whole"] = saved
+        self._files = TensorFiles(repository, _WEIGHT_FILES)
+        # For each weight of the base model, the saved name of each part that goes into it.
+        self._parts: dict[str, dict[str, str]] = defaultdict(dict)
+        for saved_name in self._files.names:
+            name = saved_name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if match := _PART.fullmatch(name):
+                self._parts[f"{match['layer']}.weight"][match["part"]] = saved_name
+            else:
+                self._parts[name][_REPLACEMENT] = saved_name
 
     def attach(self, module: Any, tied: dict[str, list[str]]) -> None:
         """Checks that every tensor has its place, and unties those that the adapter changes under one name."""
         for name, parts in self._parts.items():
             if name not in tied:
-                raise CheckpointError(f"the adapter's {next(iter(parts.values()))} matches no tensor of its base model")
+                saved_name = next(iter(parts.values()))
+                raise CheckpointError(f"the adapter's {saved_name} matches no tensor of its base model")
             if ("A" in parts) != ("B" in parts):
                 raise CheckpointError(f"the adapter has only one of lora_A and lora_B for {name}")
             if len(tied[name]) > 1:
                 untie(module, name)
 
     def merged(self, read: Callable[[str], Tensor], name: str) -> Tensor:
-        tensor, saved = read(name), self._parts.get(name, {})
-        parts = {kind: self._files.read(source).float() for kind, source in saved.items()}
-        shape, tensor = tensor.shape, parts.get("whole", tensor)
+        """Returns the base model's weight, which `read` gives, with the adapter applied."""
+        base = read(name)
+        saved_names = self._parts.get(name, {})
+        parts = {part: self._files.read(saved_name).float() for part, saved_name in saved_names.items()}
+        weight = parts.get(_REPLACEMENT, base)
         if "A" in parts:
-            rank, layer = len(parts["A"]), name.removesuffix(".weight")
-            patterns = (self.settings.get("alpha_pattern") or {}).items()
-            alpha = next(
-                (x for key, x in patterns if re.match(rf"(.*\.)?({key})$", layer)), self.settings["lora_alpha"]
-            )
-            change = parts["B"] @ parts["A"] * (alpha / (rank**0.5 if self.settings.get("use_rslora") else rank))
-            is_head = name.endswith("lm_head.weight")
-            transposed = "lora_embedding" in saved["A"] or (self.settings.get("fan_in_fan_out") and not is_head)
-            tensor = tensor.T if transposed else tensor
-            if tensor.shape != change.shape:
-                raise CheckpointError(f"the adapter's change to {name} does not have the shape of that tensor")
-            tensor = tensor + change
-            if "magnitude_vector" in parts:  # DoRA
-                tensor = tensor * parts["magnitude_vector"][:, None] / tensor.norm(dim=1, keepdim=True)
-            tensor = tensor.T if transposed else tensor
-        if tensor.shape != shape:
+            if self._is_transposed(name):
+                weight = self._add_update(name, weight.T, parts).T
+            else:
+                weight = self._add_update(name, weight, parts)
+        if weight.shape != base.shape:
             raise CheckpointError(
-                f"the adapter's {name} is {list(tensor.shape)}, but the base model's is {list(shape)}"
+                f"the adapter's {name} is {list(weight.shape)}, but the base model's is {list(base.shape)}"
             )
-        return tensor
+        return weight
+
+    def _add_update(self, name: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
+        """Adds the scaled product of B, `[outputs, rank]`, and A, `[rank, inputs]`, to `[outputs, inputs]`."""
+        update = parts["B"] @ parts["A"] * self._scaling(name, rank=len(parts["A"]))
+        if weight.shape != update.shape:
+            raise CheckpointError(f"the adapter's change to {name} does not have the shape of that tensor")
+        weight = weight + update
+        if "magnitude_vector" in parts:  # DoRA
+            weight = weight * parts["magnitude_vector"][:, None] / weight.norm(dim=1, keepdim=True)
+        return weight
+
+    def _scaling(self, name: str, rank: int) -> float:
+        """Returns the factor on a weight's update, as peft computes it."""
+        layer = name.removesuffix(".weight")
+        alpha = self.settings["lora_alpha"]
+        for pattern, layer_alpha in (self.settings.get("alpha_pattern") or {}).items():
+            if re.match(rf"(.*\.)?({pattern})$", layer):
+                alpha = layer_alpha
+                break
+        return alpha / rank**0.5 if self.settings.get("use_rslora") else alpha / rank
+
+    def _is_transposed(self, name: str) -> bool:
+        """Returns whether the weight is `[inputs, outputs]`, as an embedding and GPT-2's layers are, but no head."""
+        if "lora_embedding" in self._parts[name]["A"]:
+            return True
+        return bool(self.settings.get("fan_in_fan_out")) and not name.endswith("lm_head.weight")
+
+
+def _refuse_unless_mergeable(settings: dict[str, Any]) -> None:
+    if settings.get("peft_type") != "LORA":
+        raise UnsupportedError(f"only LoRA adapters can be merged, and this one is {settings.get('peft_type')}")
+    for name in _REFUSED_SETTINGS:
+        if settings.get(name):
+            raise UnsupportedError(f"a LoRA adapter with `{name}` cannot be merged at load: merge it with peft first")
+    initialization = str(settings.get("init_lora_weights"))
+    if initialization.startswith(_REFUSED_INITIALIZATIONS):
+        raise UnsupportedError(f"`{initialization}` changes the base weights: merge it with peft first")

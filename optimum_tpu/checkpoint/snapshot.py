@@ -15,7 +15,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Its methods take paths from the root of the repository."""
+    """One commit of a model in the cache. Its methods take paths from the root of the repository."""
 
     model_id: str
     cache_dir: Path
@@ -34,7 +34,7 @@ class Snapshot:
         return _storage(self.model_id, self.cache_dir) / "snapshots" / self.commit
 
     def is_marked_absent(self, path: str) -> bool:
-        """Whether the Hub once answered 404 for this file."""
+        """Returns whether the Hub once answered 404 for this file."""
         return hf.try_to_load_from_cache(self.model_id, path, self.cache_dir, self.commit) is hf._CACHED_NO_EXIST
 
     @cached_property
@@ -62,7 +62,8 @@ class Snapshot:
 
     def save_ref(self, revision: str) -> None:
         """Points a branch or tag at this commit, which a download by the commit's hash does not do."""
-        if revision == self.commit or self == Snapshot.cached(self.model_id, self.cache_dir, revision):
+        is_saved = self == Snapshot.cached(self.model_id, self.cache_dir, revision)
+        if revision == self.commit or is_saved:
             return
         ref = _storage(self.model_id, self.cache_dir) / "refs" / revision
         draft = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
@@ -73,4 +74,5 @@ class Snapshot:
 
 
 def _storage(model_id: str, cache_dir: Path) -> Path:
+    """Returns the folder that holds all of a model's commits."""
     return cache_dir / repo_folder_name(repo_id=model_id, repo_type="model")

@@ -17,19 +17,23 @@ from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.fp8 import Fp8Files
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
-_DEQUANTIZED = ("fp8", "mxfp4")
+_READABLE_METHODS = ("fp8", "mxfp4")
 
 
 def dequantizer(config: Any) -> Any:
-    """What expands a quantized checkpoint's tensors, or None for a plain checkpoint."""
-    settings = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+    """Returns transformers' quantizer, set to expand the checkpoint's tensors, or None for a plain checkpoint.
+
+    Raises if the checkpoint's method cannot be read.
+    """
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        settings = getattr(config.get_text_config(), "quantization_config", None)
     if not settings:
         return None
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    if not isinstance(settings, dict):
+        settings = settings.to_dict()
     method = settings.get("quant_method", "bitsandbytes")
-    if method not in _DEQUANTIZED:
+    if method not in _READABLE_METHODS:
         raise UnsupportedError(
             f"checkpoints quantized with `{getattr(method, 'value', method)}` cannot be read: "
             'load the original one, with quantize="int8" to halve its size'
@@ -38,104 +42,139 @@ def dequantizer(config: Any) -> Any:
 
 
 def tied_names(module: Any) -> dict[str, list[str]]:
-    """Each parameter's names, itself first."""
+    """Maps each weight's name to all the names that share its tensor, itself first."""
     groups = defaultdict(list)
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        groups[id(parameter)].append(name)
-    return {name: sorted(group, key=lambda other: other != name) for group in groups.values() for name in group}
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        groups[id(weight)].append(name)
+    tied = {}
+    for group in groups.values():
+        for name in group:
+            tied[name] = [name, *(other for other in group if other != name)]
+    return tied
 
 
 def untie(module: Any, name: str) -> None:
-    """Gives this name a parameter of its own."""
+    """Gives this name a weight of its own."""
     owner, _, attribute = name.rpartition(".")
-    parameter = nn.Parameter(module.get_parameter(name).clone(), requires_grad=False)
-    setattr(module.get_submodule(owner), attribute, parameter)
+    weight = nn.Parameter(module.get_parameter(name).clone(), requires_grad=False)
+    setattr(module.get_submodule(owner), attribute, weight)
 
 
-@dataclass(eq=False)
-class _Recipe:
-    target: str
+@dataclass(frozen=True)
+class _Source:
+    """A tensor in the files."""
+
+    name: str
+    pattern: str | None  # the converter's pattern that the name matched
+
+
+@dataclass(frozen=True, eq=False)
+class _Conversion:
+    """How one or more of the module's tensors are made from those in the files."""
+
+    target: str  # the first of the tensors that it makes
     converter: Any  # None for a tensor that is used as it was saved
-    sources: list[tuple[str, str | None]] = field(default_factory=list)  # saved name, and the pattern that it matched
+    sources: list[_Source] = field(default_factory=list)
 
 
 class Weights:
+    """The tensors of a module, as a checkpoint's files hold them."""
+
     def __init__(self, module: Any, files: TensorFiles, needed: Collection[str], tied: dict[str, list[str]]) -> None:
         """Fetches what `needed` takes, or raises if anything is missing: no weight is ever left random."""
-        self._module, self._expected = module, module.state_dict()
+        self._module = module
+        self._expected = module.state_dict()
         self._files: TensorFiles | Fp8Files = files
         quantizer = dequantizer(module.config)
         if quantizer and quantizer.quantization_config.quant_method == "fp8":
             # transformers would infer the block size from the shapes, which is wrong where the last block is partial.
             self._files = Fp8Files(files, quantizer.quantization_config.weight_block_size, module.dtype)
             quantizer = None
-        self._converted: dict[str, Any] = {}  # the results of the last conversion, which may be several
-        self._recipes = self._plan(quantizer)
-        self._saved_as: dict[str, list[str]] = {}
+        self._conversions = self._find_conversions(quantizer)
+        self._last_converted: dict[str, Any] = {}  # one conversion may make several tensors
+
+        self._saved_as: dict[str, list[str]] = {}  # for each needed name, those tied to it that the files hold
         for name in sorted(self._expected.keys() & needed, key=dot_natural_key):
-            self._saved_as[name] = [alias for alias in tied.get(name, [name]) if alias in self._recipes]
+            self._saved_as[name] = [alias for alias in tied.get(name, [name]) if alias in self._conversions]
             if not self._saved_as[name]:
                 raise CheckpointError(f"the checkpoint has no tensor for {name}")
-        recipes = {self._recipes[alias] for aliases in self._saved_as.values() for alias in aliases}
-        self._files.fetch([source for recipe in recipes for source, _ in recipe.sources])
+        used = {self._conversions[alias] for aliases in self._saved_as.values() for alias in aliases}
+        self._files.fetch([source.name for conversion in used for source in conversion.sources])
 
     def wrongly_tied(self) -> dict[str, str]:
         """Maps each name that was saved with values of its own to the name that the config ties it to."""
         differing: dict[str, str] = {}
         for name in self._expected:  # in the module's order, where an embedding comes before its head
-            if name in self._saved_as and name not in differing:
-                first, *others = self._saved_as[name]
-                differing |= {other: first for other in others if not torch.equal(self._read(first), self._read(other))}
+            if name not in self._saved_as or name in differing:
+                continue
+            first, *others = self._saved_as[name]
+            for other in others:
+                if not torch.equal(self._read_saved(first), self._read_saved(other)):
+                    differing[other] = first
         return differing
 
     def read(self, name: str) -> Tensor:
+        """Returns one of the module's tensors, once it has checked its shape and its type."""
         if name not in self._saved_as:
             return self._module.get_buffer(name)  # one that is computed, not saved
-        tensor, shape = self._read(self._saved_as[name][0]), self._expected[name].shape
-        if tensor.shape != shape:
+        tensor = self._read_saved(self._saved_as[name][0])
+        expected = self._expected[name]
+        if tensor.shape != expected.shape:
             raise CheckpointError(
-                f"the checkpoint's {name} is {list(tensor.shape)}, but its config needs {list(shape)}"
+                f"the checkpoint's {name} is {list(tensor.shape)}, but its config needs {list(expected.shape)}"
             )
-        if self._expected[name].is_floating_point() and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+        is_quantized = tensor.itemsize == 1 or not tensor.is_floating_point()
+        if expected.is_floating_point() and is_quantized:
             raise UnsupportedError(
                 f"the checkpoint's {name} is quantized ({tensor.dtype}) in a way that cannot be read"
             )
         return tensor
 
-    def _plan(self, quantizer: Any) -> dict[str, _Recipe]:
+    def _find_conversions(self, quantizer: Any) -> dict[str, _Conversion]:
+        """Returns the conversion for each of the module's names that the files can supply."""
         mapping = get_model_conversion_mapping(self._module, hf_quantizer=quantizer)
         renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
         converters = [step for step in mapping if isinstance(step, WeightConverter)]
         converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         prefix = self._module.base_model_prefix
-        recipes: dict[str, _Recipe] = {}
-        for source in sorted(self._files.names, key=dot_natural_key):
-            target, pattern = rename_source_key(source, renamings, converters, prefix, self._expected)
-            if target not in self._expected and source in self._expected:
-                target, pattern = source, None
-            if target in self._expected:
-                converter: Any = converter_of.get(pattern)
-                recipe = recipes.setdefault(target, _Recipe(target, converter))
-                recipe.sources.append((source, pattern))
-                for other in converter.target_patterns[1:] if converter else ():
-                    recipes[target.replace(converter.target_patterns[0], other)] = recipe
-        return recipes
+        conversions: dict[str, _Conversion] = {}
+        for saved_name in sorted(self._files.names, key=dot_natural_key):
+            target, pattern = rename_source_key(saved_name, renamings, converters, prefix, self._expected)
+            if target not in self._expected:
+                if saved_name not in self._expected:
+                    continue
+                target = saved_name
+                pattern = None
+            converter: Any = converter_of.get(pattern)
+            conversion = conversions.setdefault(target, _Conversion(target, converter))
+            conversion.sources.append(_Source(saved_name, pattern))
+            if converter:
+                first_pattern, *other_patterns = converter.target_patterns
+                for other_pattern in other_patterns:
+                    conversions[target.replace(first_pattern, other_pattern)] = conversion
+        return conversions
 
-    def _read(self, name: str) -> Tensor:
-        recipe = self._recipes[name]
-        if recipe.converter is None:
-            return self._files.read(recipe.sources[0][0])
-        if name not in self._converted:
-            self._converted = {}
-            converter = copy.deepcopy(recipe.converter)
-            for source, pattern in recipe.sources:
-                converter.add_tensor(recipe.target, source, pattern, partial(self._files.read, source))
-            try:
-                self._converted = converter.convert(recipe.target, model=self._module, config=self._module.config)
-                self._converted[name]
-            except Exception as error:
-                raise CheckpointError(
-                    f"the tensors that make up {name} are incomplete or misshapen: {error}"
-                ) from error
-        tensor = self._converted[name]
+    def _read_saved(self, name: str) -> Tensor:
+        """Returns what the files hold under this one of the module's names, whatever is tied to it."""
+        conversion = self._conversions[name]
+        if conversion.converter is None:
+            return self._files.read(conversion.sources[0].name)
+        if name not in self._last_converted:
+            self._last_converted = {}  # frees their memory before the next are made
+            self._last_converted = self._convert(conversion, name)
+        tensor = self._last_converted[name]
         return (tensor[0] if isinstance(tensor, list) else tensor).detach()
+
+    def _convert(self, conversion: _Conversion, wanted: str) -> dict[str, Any]:
+        """Returns all that the conversion makes, which includes `wanted`."""
+        converter = copy.deepcopy(conversion.converter)
+        for source in conversion.sources:
+            converter.add_tensor(conversion.target, source.name, source.pattern, partial(self._files.read, source.name))
+        problem = f"the tensors that make up {wanted} are incomplete or misshapen"
+        try:
+            converted = converter.convert(conversion.target, model=self._module, config=self._module.config)
+        except Exception as error:
+            raise CheckpointError(f"{problem}: {error}") from error
+        if wanted not in converted:
+            raise CheckpointError(f"{problem}: they give only {', '.join(converted)}")
+        return converted

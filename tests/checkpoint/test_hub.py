@@ -50,7 +50,7 @@ def hub(folder, tmp_path, monkeypatch):
     """Serves `folder` as `test/model`. Retries do not wait."""
     no_waiting = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
     monkeypatch.setattr("huggingface_hub.utils._http.time", no_waiting)
-    monkeypatch.setattr("optimum_tpu.checkpoint.hub.time", no_waiting)
+    monkeypatch.setattr("optimum_tpu.checkpoint.failures.time", no_waiting)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hub = FakeHub()
         server.hub.publish("test/model", folder)
