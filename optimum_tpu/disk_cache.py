@@ -12,15 +12,21 @@ logger = logging.getLogger(__name__)
 
 
 def root() -> Path | None:
-    """None if the cache is switched off."""
+    """Returns the cache's folder, or None if the cache is switched off."""
     chosen = os.environ.get(VARIABLE)
     if chosen == "off":
         return None
-    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "optimum-tpu").expanduser()
+    if chosen:
+        return Path(chosen).expanduser()
+    all_caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(all_caches, "optimum-tpu").expanduser()
 
 
 def folder(name: str) -> Path | None:
-    """A read-only folder is still returned: its entries can be used."""
+    """Returns the folder for one kind of entry, or None if the cache is off or the folder cannot be made.
+
+    A read-only folder is still returned: its entries can be used.
+    """
     if (base := root()) is None:
         return None
     try:
@@ -56,15 +62,20 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, content: bytes) -> None:
-    """Another process sees the whole entry or none of it. A failure costs only the next start's time."""
+    """Stores an entry under its checksum, so that another process sees all of it or none.
+
+    A failure is only a warning: it costs the next start's time.
+    """
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            Path(staging, path.name).write_bytes(digest(content).encode() + b"\n" + content)
-            os.replace(Path(staging, path.name), path)
+            draft = Path(staging, path.name)
+            draft.write_bytes(digest(content).encode() + b"\n" + content)
+            os.replace(draft, path)
     except OSError as error:
         _warn(path.parent, error.strerror)
 
 
 @cache
 def _warn(path: Path, cause: str | None) -> None:
+    """Warns once for each folder and cause."""
     logger.warning(f"Cannot write to the cache in {path} ({cause}), so every start compiles. {VARIABLE} moves it.")

@@ -2,7 +2,7 @@
 
 
 class OptimumTPUError(Exception):
-    """The command line prints these as a line, without a traceback."""
+    """The base of them all. The command line prints one as a line, without a traceback."""
 
 
 class CheckpointError(OptimumTPUError, OSError):

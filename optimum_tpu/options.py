@@ -7,19 +7,23 @@ from optimum_tpu.errors import InvalidInputError
 
 
 def _option(help: str, kind: type = str, *, flag: str | None = None, choices: tuple[str, ...] | None = None) -> Any:
-    """`flag` is given where text-generation-inference spells the option differently."""
+    """Returns the field of an option that has a flag. `flag` is text-generation-inference's name, where it differs."""
     metadata = {"help": help, "kind": kind, "flag": flag, "choices": choices}
     return field(default=False if kind is bool else None, metadata=metadata)
 
 
 def flag_of(option: Field) -> str:
+    """Returns the command-line flag of a field of `LoadOptions`."""
     return "--" + (option.metadata["flag"] or option.name.replace("_", "-"))
 
 
 def flag_words(flag: str, value: object) -> list[str]:
+    """Returns the command-line arguments that give a flag this value."""
     if value is True:
         return [flag]
-    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    if str(value).startswith("-"):  # on its own, it would be read as another flag
+        return [f"{flag}={value}"]
+    return [flag, str(value)]
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,10 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            value = getattr(self, option.name)
             if value is None:
                 continue
+            choices = option.metadata.get("choices")
             if choices and value not in choices:
                 raise InvalidInputError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
             if option.metadata.get("kind") is int and (type(value) is not int or value < 1):
@@ -65,11 +70,17 @@ class LoadOptions:
     @property
     def flags(self) -> list[str]:
         """The command-line arguments that give these options."""
-        given = [(flag_of(option), getattr(self, option.name)) for option in fields(self) if option.metadata]
-        return [word for flag, value in given if value for word in flag_words(flag, value)]
+        words = []
+        for option in OPTIONS_WITH_FLAGS:
+            if value := getattr(self, option.name):
+                words += flag_words(flag_of(option), value)
+        return words
 
     @property
     def hub(self) -> dict[str, Any]:
         """The keywords that transformers' `from_pretrained` functions take to find the same files."""
         names = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+OPTIONS_WITH_FLAGS = tuple(option for option in fields(LoadOptions) if option.metadata)

@@ -18,10 +18,10 @@ class AutoModelForCausalLM(auto.AutoModelForCausalLM):
         sequence_length: int | None = None,
         **keywords: Any,
     ) -> Model:
-        """`batch_size` is `max_batch_size`, and `sequence_length` is `max_total_tokens`."""
+        """Loads a model, with `batch_size` as `max_batch_size` and `sequence_length` as `max_total_tokens`."""
         if task not in (None, "text-generation"):
             raise UnsupportedError(f'`task` can only be "text-generation", not {task!r}')
         limits = {"max_batch_size": batch_size, "max_total_tokens": sequence_length}
-        model = super().from_pretrained(pretrained_model_name_or_path, **limits | keywords)
+        model = super().from_pretrained(pretrained_model_name_or_path, **(limits | keywords))
         model.config.update({"task": task, "batch_size": batch_size, "sequence_length": sequence_length})
         return model

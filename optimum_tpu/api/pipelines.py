@@ -14,38 +14,47 @@ from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.tokenizer import load_tokenizer
 
+# The pipeline's tensors stay on the CPU, and transformers has only fast tokenizers.
+_IGNORED_KEYWORDS = ("device", "device_map", "use_fast")
+_LOAD_KEYWORDS = ("config", "torch_dtype", "quantization_config", *(option.name for option in fields(LoadOptions)))
+
 
 class TextGenerationPipeline(transformers.TextGenerationPipeline):
     def check_model_type(self, supported_models: Any = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) -> None:
-        """The model's class is in no list of transformers', and loading has checked it already."""
+        """Accepts the model. Its class is in no list of transformers', and loading has checked it already."""
 
 
 def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = None, **keywords: Any) -> Any:
-    """`model` is a Hub id, a folder, a model of this package or one of transformers'. Load options are keywords too."""
+    """Returns a text-generation pipeline.
+
+    `model` is a Hub id, a folder, a model of this package or one of transformers'. Load options are keywords too.
+    """
     if task not in (None, "text-generation"):
         raise UnsupportedError(
             f"only the text-generation pipeline is accelerated: import transformers' own for {task!r}"
         )
     if model is None:
         raise InvalidInputError("`pipeline` needs a `model`")
-    for name in ("device", "device_map", "use_fast"):
+    for name in _IGNORED_KEYWORDS:
         keywords.pop(name, None)
-    names = ("config", "torch_dtype", "quantization_config", *(option.name for option in fields(LoadOptions)))
-    loading = (keywords.pop("model_kwargs", None) or {}) | {
-        name: keywords.pop(name) for name in names if name in keywords
-    }
-    options, _ = split_options(loading)
+    load_keywords = dict(keywords.pop("model_kwargs", None) or {})
+    for name in _LOAD_KEYWORDS:
+        if name in keywords:
+            load_keywords[name] = keywords.pop(name)
+    options, _ = split_options(load_keywords)
     source = _source(model, options)
+
     if isinstance(tokenizer, (str, os.PathLike)):
         tokenizer = load_tokenizer(os.fspath(tokenizer), replace(options, revision=None, subfolder=None))
     elif tokenizer is None:
         if not source.model_id:
             raise InvalidInputError("`pipeline` needs a `tokenizer`, since the model came from no checkpoint")
         tokenizer = load_tokenizer(source, options)
+
     if isinstance(model, (str, os.PathLike)):
-        model = load_model(source, loading)
+        model = load_model(source, load_keywords)
     elif not isinstance(model, Model):
-        model = AutoModelForCausalLM.from_model(model, **loading)
+        model = AutoModelForCausalLM.from_model(model, **load_keywords)
     return TextGenerationPipeline(model=model, tokenizer=tokenizer, task="text-generation", device="cpu", **keywords)
 
 

@@ -7,6 +7,7 @@ the frameworks inside `run`, so that `--help` is quick and opens no device.
 import argparse
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,6 +16,11 @@ from optimum_tpu import __version__
 from optimum_tpu.errors import OptimumTPUError
 
 COMMANDS = ("generate", "chat", "serve", "batch", "plan", "doctor", "bench")
+# At Python's default, a tenth of a start goes to searching the imports for garbage.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+# A shell reports a process that a signal ended as 128 plus the signal's number.
+_INTERRUPTED = 128 + signal.SIGINT
+_BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -31,7 +37,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(50_000)  # at Python's default, a tenth of a start goes to searching the imports for garbage
+    """Runs a command, and returns its exit status."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         args = build_parser().parse_args(argv)
         return args.run(args)
@@ -39,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
-        return 141
+        return _BROKEN_PIPE

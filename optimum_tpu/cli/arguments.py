@@ -1,43 +1,41 @@
-"""The flags of every command that loads a model, made from `LoadOptions`."""
+"""The flags that several commands share: those that load a model, and those that choose tokens."""
 
 import argparse
-from dataclasses import fields
+from typing import Any
 
-from optimum_tpu.options import LoadOptions, flag_of
+from optimum_tpu.options import OPTIONS_WITH_FLAGS, LoadOptions, flag_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WITH_FLAGS = [option for option in fields(LoadOptions) if option.metadata]
 
 
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds `--model-id`, and a flag for each load option."""
     group = parser.add_argument_group("model")
     group.add_argument("--model-id", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
-    for option in _WITH_FLAGS:
-        about, flag = option.metadata, flag_of(option)
-        if about["kind"] is bool:
-            group.add_argument(flag, dest=option.name, action="store_true", help=about["help"])
+    for option in OPTIONS_WITH_FLAGS:
+        kind = option.metadata["kind"]
+        value: dict[str, Any]
+        if kind is bool:
+            value = {"action": "store_true"}
         else:
-            group.add_argument(
-                flag,
-                dest=option.name,
-                type=about["kind"],
-                choices=about["choices"],
-                metavar="N" if about["kind"] is int else None,
-                help=about["help"],
-            )
+            value = {"type": kind, "choices": option.metadata["choices"], "metavar": "N" if kind is int else None}
+        group.add_argument(flag_of(option), dest=option.name, help=option.metadata["help"], **value)
 
 
 def load_options(args: argparse.Namespace) -> LoadOptions:
-    return LoadOptions(**{option.name: getattr(args, option.name) for option in _WITH_FLAGS})
+    """Returns the options that the flags of `add_load_arguments` gave."""
+    return LoadOptions(**{option.name: getattr(args, option.name) for option in OPTIONS_WITH_FLAGS})
 
 
 def positive(text: str) -> int:
+    """Parses a flag's value as a positive integer."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags for a reply's length and its sampling."""
     group = parser.add_argument_group("generation", "The checkpoint's generation_config.json has the defaults.")
     group.add_argument("--max-new-tokens", type=positive, metavar="N", help="(default: 256)")
     group.add_argument("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")

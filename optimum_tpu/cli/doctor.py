@@ -10,8 +10,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from optimum_tpu.tools.doctor import diagnose
 
-    failed = False
+    status = 0
     for finding in diagnose(args.runtime):
-        print(f"{finding.level:<9}{finding.topic:<10}{' '.join(finding.text.split())}", flush=True)
-        failed |= finding.level == "error"
-    return int(failed)
+        one_line = " ".join(finding.text.split())
+        print(f"{finding.level:<9}{finding.topic:<10}{one_line}", flush=True)
+        if finding.level == "error":
+            status = 1
+    return status

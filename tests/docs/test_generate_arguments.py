@@ -12,7 +12,7 @@ from tests.docs.pages import Page
 from tests.models import prompts
 
 PAGE = Page.named("reference/generate-arguments")
-DEVICE, LOOP, MOOT, REFUSED = map(
+DEVICE, LOOP, IGNORED, REFUSED = map(
     PAGE.listed, ("On the device", "Through transformers' loop", "Accepted, with nothing to do", "Refused")
 )
 # Those that `tests/api/test_generate.py` does not compare with transformers. Each call's first keyword is its subject.
@@ -48,7 +48,7 @@ def test_every_argument_is_listed_once():
         *inspect.signature(transformers.GenerationMixin.generate).parameters,
         *vars(transformers.GenerationConfig()),
     }
-    listed = [*DEVICE, *LOOP, *MOOT, *REFUSED]
+    listed = [*DEVICE, *LOOP, *IGNORED, *REFUSED]
     assert not {name for name in names if not name.startswith("_")} - {"self", "kwargs", *listed}
     assert len(listed) == len(set(listed))
 
@@ -66,4 +66,4 @@ def test_an_argument_takes_the_route_that_is_listed(model, llama, call, monkeypa
         return
     monkeypatch.setattr(forward, "last_logits", Mock(wraps=forward.last_logits))
     assert torch.equal(run(model), run(llama))
-    assert name in (LOOP if forward.last_logits.called else DEVICE | MOOT)
+    assert name in (LOOP if forward.last_logits.called else DEVICE | IGNORED)

@@ -23,6 +23,7 @@ FLAGS = {
     flag: x for parser in (*PARSERS.values(), build_parser()) for x in parser._actions for flag in x.option_strings
 }
 CODE = ("optimum_tpu", "tests", "examples", "scripts", "text-generation-inference")
+NOT_CODE = {ROOT / "tests/docs", ROOT / "tests/released"}  # they hold names whether or not the code has them
 # The flags and names of other programs, which the code has no reason to mention.
 FOREIGN = {
     "tutorials/create-a-tpu-vm": "--provisioning-model --instance-termination-action --spot --data-disk",
@@ -44,7 +45,7 @@ def command_lines(page):
 @cache
 def words_of_the_code():
     files = [path for folder in CODE for path in (ROOT / folder).rglob("*") if path.is_file()]
-    files = [path for path in files if path.suffix not in (".pyc", ".md") and ROOT / "tests/docs" not in path.parents]
+    files = [path for path in files if path.suffix not in (".pyc", ".md") and NOT_CODE.isdisjoint(path.parents)]
     return set(re.findall(r"\w+", " ".join(path.read_text(errors="replace") for path in files)))
 
 
@@ -121,8 +122,8 @@ def test_every_command_and_flag_is_documented():
 def test_every_load_keyword_is_documented():
     page = Page.named("reference/python-api")
     assert page.listed("Load options") == {option.name for option in fields(LoadOptions)}
-    assert set(spans(page.section("Keywords without effect"))) == {x for x in auto._MOOT if not x.startswith("_")}
-    assert set(spans(page.section("Refused keywords"))) >= set(auto._REFUSED)
+    assert set(spans(page.section("Keywords without effect"))) == {x for x in auto._IGNORED_KEYWORDS if x[0] != "_"}
+    assert set(spans(page.section("Refused keywords"))) >= set(auto._REFUSED_KEYWORDS)
 
 
 @pytest.mark.parametrize("name", ["min_step_tokens", "max_step_tokens", "max_batch_size", "page_size"])
