@@ -151,6 +151,11 @@ class Slice:
         return self.chips * self.generation.devices_per_chip
 
     @property
+    def usable_bytes(self) -> int:
+        """The memory of all its devices."""
+        return int(self.devices * self.generation.usable_gib * 2**30)
+
+    @property
     def places(self) -> list[tuple[int, ...]]:
         """The coordinates of each device, in the order in which JAX lists them: the last one changes fastest."""
         sides = [int(side) for side in self.generation.topologies[self.chips].split("x")]

@@ -4,17 +4,28 @@ import argparse
 import json
 import shlex
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from optimum_tpu.cli.arguments import add_load_arguments, load_options
 from optimum_tpu.options import LoadOptions, flag_words
 
 if TYPE_CHECKING:
-    from optimum_tpu.tools.plan import Plan
+    from optimum_tpu.tools.plan import Choice, Plan, Planner
 
 _BAR_WIDTH = 48
+_BAR_OVERFLOW = 12  # the most characters that are drawn past its end
 _NO_COMPILER = ' The TPU\'s compiler comes with `pip install "jax[tpu]"`, on x86-64 Linux.'
+
+
+@dataclass(frozen=True)
+class _Alternative:
+    """What would fit instead. The fields are keys of `--json`."""
+
+    tpu: str
+    quantize: str | None
+    max_total_tokens: int | None
+    command: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,54 +41,72 @@ def run(args: argparse.Namespace) -> int:
     from optimum_tpu.slices import Slice
     from optimum_tpu.tools.plan import Choice, Planner
 
-    tpu, options = Slice.named(args.tpu), load_options(args)
-    planner, choice = Planner(args.model_id, options), Choice(tpu, options)
+    tpu = Slice.named(args.tpu)
+    options = load_options(args)
+    choice = Choice(tpu, options)
+    planner = Planner(args.model_id, options)
     plan = planner.estimate(choice)
     if plan.fits and has_compiler() and not args.skip_compile:
         print(f"It fits by arithmetic. Compiling the largest step for {tpu}, which can take minutes.", file=sys.stderr)
         plan = planner.compile(choice)
     command = _command("serve", args.model_id, options) if plan.fits else None
-    alternatives = [
-        {
-            "tpu": str(other.tpu),
-            "quantize": other.options.quantize,
-            "max_total_tokens": planner.estimate(other).max_total_tokens,
-            "command": _command("plan", args.model_id, other.options, "--tpu", str(other.tpu)),
-        }
-        for other in ([] if plan.fits else planner.alternatives(choice))
-    ]
+    alternatives = [] if plan.fits else _alternatives(args.model_id, planner, choice)
+
     if args.json:
-        print(json.dumps(asdict(plan) | {"command": command, "alternatives": alternatives}, indent=2))
+        advice = {"command": command, "alternatives": [asdict(alternative) for alternative in alternatives]}
+        print(json.dumps(asdict(plan) | advice, indent=2))
     else:
-        verdict = f"fits {plan.tpu}" if plan.fits else f"does not fit {plan.tpu}: {plan.problem}"
-        print(f"{args.model_id} {verdict}\n")
-        print("\n".join(f"  {name:<18}{value}" for name, value in _rows(plan)))
+        _print_table(args.model_id, plan)
         if not plan.compiled:
-            print(f"\nThis is arithmetic alone: nothing was compiled.{'' if has_compiler() else _NO_COMPILER}")
-        print(f"\nServe it with:\n  {command}" if plan.fits else _advice(alternatives))
+            hint = "" if has_compiler() else _NO_COMPILER
+            print(f"\nThis is arithmetic alone: nothing was compiled.{hint}")
+        _print_advice(command, alternatives)
     return 0 if plan.fits else 1
 
 
 def _command(name: str, model_id: str, options: LoadOptions, *more: str) -> str:
+    """Returns a line that a shell can run."""
     return shlex.join(["optimum-tpu", name, *flag_words("--model-id", model_id), *more, *options.flags])
 
 
-def _advice(alternatives: list[dict]) -> str:
-    lines = (
-        f"  {x['tpu']}{' in int8' * bool(x['quantize'])}, with sequences of {x['max_total_tokens']:,} tokens:\n"
-        f"    {x['command']}"
-        for x in alternatives
-    )
-    return "\nThese fit by arithmetic:\n" + "\n".join(lines) if alternatives else "\nNo slice fits it."
+def _alternatives(model_id: str, planner: "Planner", choice: "Choice") -> list[_Alternative]:
+    return [
+        _Alternative(
+            tpu=str(other.tpu),
+            quantize=other.options.quantize,
+            max_total_tokens=planner.estimate(other).max_total_tokens,
+            command=_command("plan", model_id, other.options, "--tpu", str(other.tpu)),
+        )
+        for other in planner.alternatives(choice)
+    ]
+
+
+def _print_table(model_id: str, plan: "Plan") -> None:
+    verdict = f"fits {plan.tpu}" if plan.fits else f"does not fit {plan.tpu}: {plan.problem}"
+    print(f"{model_id} {verdict}\n")
+    for label, value in _rows(plan):
+        print(f"  {label:<18}{value}")
+
+
+def _print_advice(serve_command: str | None, alternatives: list[_Alternative]) -> None:
+    if serve_command:
+        print(f"\nServe it with:\n  {serve_command}")
+        return
+    print("\nThese fit by arithmetic:" if alternatives else "\nNo slice fits it.")
+    for alternative in alternatives:
+        quantized = f" in {alternative.quantize}" if alternative.quantize else ""
+        print(f"  {alternative.tpu}{quantized}, with sequences of {alternative.max_total_tokens:,} tokens:")
+        print(f"    {alternative.command}")
 
 
 def _rows(plan: "Plan") -> list[tuple[str, str]]:
+    """Returns the label and the text of each row of the table."""
     from optimum_tpu.loading.memory import gibibytes
 
     workspace = gibibytes(plan.workspace_bytes_per_chip) + " set aside"
     if plan.temporary_bytes_per_chip is not None:
         workspace += f"; a step of {plan.max_step_tokens:,} tokens takes {gibibytes(plan.temporary_bytes_per_chip)}"
-    estimated = " (estimated from the config)" * plan.download_is_estimate
+    estimated = " (estimated from the config)" if plan.download_is_estimate else ""
     rows = [
         ("Slice", f"{plan.accelerator_type}, {plan.chips} × {gibibytes(plan.memory_bytes_per_chip)}"),
         ("Download", f"{plan.download_bytes / 1e9:,.2f} GB{estimated}"),
@@ -97,11 +126,13 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
 
 
 def _bar(plan: "Plan") -> str:
-    """What does not fit lies past the closing bracket."""
+    """Draws the use of a chip's memory. What does not fit lies past the closing bracket."""
     sizes = {"#": plan.weight_bytes_per_chip, "+": plan.workspace_bytes_per_chip, "=": plan.cache_bytes_per_chip}
-    bar, used = "", 0
+    bar = ""
+    used = 0
     for mark, size in sizes.items():
         used += size
         bar = bar.ljust(round(_BAR_WIDTH * used / plan.memory_bytes_per_chip), mark)
-    inside, beyond = bar[:_BAR_WIDTH].ljust(_BAR_WIDTH, "."), bar[_BAR_WIDTH : _BAR_WIDTH + 12]
+    inside = bar[:_BAR_WIDTH].ljust(_BAR_WIDTH, ".")
+    beyond = bar[_BAR_WIDTH : _BAR_WIDTH + _BAR_OVERFLOW]
     return f"[{inside}]{beyond} {used / plan.memory_bytes_per_chip:.0%}"

@@ -1,10 +1,10 @@
-"""Whether a model fits a TPU slice, from its config alone, by loading's own arithmetic. libtpu adds its word."""
+"""Whether a model fits a TPU slice, from its config alone, by loading's own arithmetic. libtpu can check it."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.files import locate
 from optimum_tpu.checkpoint.weights import dequantizer
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
@@ -15,10 +15,15 @@ from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
 from optimum_tpu.slices import GENERATIONS, Slice
 
+_PARALLEL_REQUESTS = 8  # to the Hub, for the files' sizes
+
 
 @dataclass(frozen=True)
 class Plan:
-    """Its fields are the keys of `plan --json`. Those with a default are filled in if the model fits."""
+    """How a model would use a slice.
+
+    The fields are the keys of `plan --json`. Those with a default are filled in if the model fits.
+    """
 
     tpu: str
     accelerator_type: str
@@ -44,11 +49,15 @@ class Plan:
 
 @dataclass(frozen=True)
 class Choice:
+    """A slice, and the options to load the model with."""
+
     tpu: Slice
     options: LoadOptions
 
 
 class Planner:
+    """Makes plans for one model. It reads the config once, and no weights."""
+
     def __init__(self, model_id: str, options: LoadOptions) -> None:
         if options.runtime == "torch_xla":
             raise UnsupportedError("only the JAX runtime plans for an absent TPU: leave `runtime` out")
@@ -62,82 +71,100 @@ class Planner:
         self._download_bytes = self._listed_bytes()
 
     def estimate(self, choice: Choice) -> Plan:
-        """By arithmetic alone."""
-        blueprint, generation = self._blueprint(choice), choice.tpu.generation
-        memory, parts, per_chip = blueprint.memory, blueprint.parts, _devices_per_chip(blueprint, choice)
+        """Returns the plan that arithmetic alone gives."""
+        blueprint = self._blueprint(choice)
+        memory = blueprint.memory  # of one device
+        generation = choice.tpu.generation
+        devices_per_chip = _devices_used_per_chip(blueprint, choice)
         plan = Plan(
             tpu=str(choice.tpu),
             accelerator_type=choice.tpu.accelerator_type,
-            chips=-(-blueprint.runtime.devices // generation.devices_per_chip),
+            chips=ceil_div(blueprint.runtime.devices, generation.devices_per_chip),
             fits=True,
             problem=None,
             download_bytes=self._download_bytes or self._estimated_bytes(),
             download_is_estimate=not self._download_bytes,
             attention=blueprint.attention_paths,
-            memory_bytes_per_chip=memory.free * per_chip,
-            weight_bytes_per_chip=memory.weights * per_chip,
-            workspace_bytes_per_chip=memory.workspace * per_chip,
+            memory_bytes_per_chip=memory.free * devices_per_chip,
+            weight_bytes_per_chip=memory.weights * devices_per_chip,
+            workspace_bytes_per_chip=memory.workspace * devices_per_chip,
         )
         try:
             limits = blueprint.limits
         except DeviceError:
             if memory.cache_tokens:
                 return replace(plan, fits=False, problem=f"there is room to cache only {memory.cache_tokens} tokens")
-            lack = (memory.weights + memory.workspace - memory.free) * per_chip
-            return replace(plan, fits=False, problem=f"each chip is {gibibytes(lack)} short, before any cache")
+            missing = (memory.weights + memory.workspace - memory.free) * devices_per_chip
+            return replace(plan, fits=False, problem=f"each chip is {gibibytes(missing)} short, before any cache")
         bytes_per_second = generation.gigabytes_per_second * 1e9 / generation.devices_per_chip
         return replace(
             plan,
-            cache_bytes_per_chip=limits.cache_tokens * memory.per_token * per_chip,
+            cache_bytes_per_chip=limits.cache_tokens * memory.per_token * devices_per_chip,
             cache_tokens=limits.cache_tokens,
             cache_sequences=limits.pages // limits.pages_per_sequence,
             max_total_tokens=limits.max_total_tokens,
             max_batch_size=limits.max_batch_size,
             max_step_tokens=limits.max_step_tokens,
-            ceiling_tokens_per_second=bytes_per_second / parts.step_bytes(1),
+            ceiling_tokens_per_second=bytes_per_second / blueprint.parts.step_bytes(1),
         )
 
     def compile(self, choice: Choice) -> Plan:
-        """The estimate, and if that fits, the compiler's word on the largest step with its weights and cache."""
-        plan, blueprint = self.estimate(choice), self._blueprint(choice)
+        """Returns the estimate. If that fits, the TPU's compiler checks the largest step, with weights and cache."""
+        plan = self.estimate(choice)
         if not plan.fits:
             return plan
+        blueprint = self._blueprint(choice)
         assert isinstance(blueprint.runtime, AbsentSlice)
         plan = replace(plan, compiled=True)
         try:
             size = blueprint.runtime.temporary_bytes(blueprint.stages.layers(blueprint.limits.token_buckets[-1]).graph)
         except DeviceError as error:
             return replace(plan, fits=False, problem=str(error))
-        size *= _devices_per_chip(blueprint, choice)
-        plan = replace(plan, temporary_bytes_per_chip=size)
-        if size + plan.weight_bytes_per_chip + plan.cache_bytes_per_chip > plan.memory_bytes_per_chip:
-            return replace(plan, fits=False, problem=f"the largest step needs {gibibytes(size)} for temporaries")
+        temporaries = size * _devices_used_per_chip(blueprint, choice)
+        plan = replace(plan, temporary_bytes_per_chip=temporaries)
+        if temporaries + plan.weight_bytes_per_chip + plan.cache_bytes_per_chip > plan.memory_bytes_per_chip:
+            return replace(plan, fits=False, problem=f"the largest step needs {gibibytes(temporaries)} for temporaries")
         return plan
 
     def alternatives(self, choice: Choice) -> list[Choice]:
-        """What fits by arithmetic: another option on this slice, and the smallest slice with these options."""
+        """Returns what fits by arithmetic: other options on this slice, and the smallest slice with these options."""
         options = choice.options
-        changes = (
-            replace(options, quantize="int8"),
-            replace(options, max_total_tokens=None, cache_tokens=None, max_batch_size=None, max_step_tokens=None),
+        quantized = replace(options, quantize="int8")
+        default_sizes = replace(
+            options, max_total_tokens=None, cache_tokens=None, max_batch_size=None, max_step_tokens=None
         )
-        nearby = (Choice(choice.tpu, changed) for changed in changes if changed != options)
-        return [*filter(self._fits, nearby), *filter(None, [next(filter(self._fits, self._larger(choice)), None)])]
+        fitting = []
+        for changed in (quantized, default_sizes):
+            if changed != options and self._fits(Choice(choice.tpu, changed)):
+                fitting.append(Choice(choice.tpu, changed))
+        for larger in self._larger_slices(choice):
+            if self._fits(larger):
+                fitting.append(larger)
+                break
+        return fitting
 
-    def _larger(self, choice: Choice) -> Iterator[Choice]:
-        """This generation's slices come first. One whose memory is less than the weights is not worth sharding for."""
-        blueprint, options = self._blueprint(choice), replace(choice.options, tensor_parallel=None)
-        least = blueprint.parts.parameter_count * (1 if options.quantize else 2)
-        slices = (Slice(generation, chips) for generation in GENERATIONS for chips in generation.topologies)
-        for tpu in sorted(slices, key=lambda tpu: (tpu.generation != choice.tpu.generation, tpu.chips)):
-            smaller = tpu.generation == choice.tpu.generation and tpu.devices <= blueprint.runtime.devices
-            if not smaller and tpu.devices * tpu.generation.usable_gib * 2**30 > least:
+    def _larger_slices(self, choice: Choice) -> Iterator[Choice]:
+        """Yields the slices to try in place of this one: its own generation's first, and the smallest first.
+
+        One whose memory is less than the weights is not worth sharding for.
+        """
+        blueprint = self._blueprint(choice)
+        options = replace(choice.options, tensor_parallel=None)
+        own_generation = choice.tpu.generation
+        bytes_per_weight = 1 if options.quantize else 2
+        least_bytes = blueprint.parts.parameter_count * bytes_per_weight
+        slices = [Slice(generation, chips) for generation in GENERATIONS for chips in generation.topologies]
+        slices.sort(key=lambda tpu: (tpu.generation != own_generation, tpu.chips))
+        for tpu in slices:
+            is_no_larger = tpu.generation == own_generation and tpu.devices <= blueprint.runtime.devices
+            if not is_no_larger and tpu.usable_bytes > least_bytes:
                 yield Choice(tpu, options)
 
     def _fits(self, choice: Choice) -> bool:
-        with suppress(InvalidInputError, UnsupportedError):
+        try:
             return self.estimate(choice).fits
-        return False
+        except (InvalidInputError, UnsupportedError):
+            return False
 
     def _blueprint(self, choice: Choice) -> Blueprint:
         if choice not in self._blueprints:
@@ -146,18 +173,19 @@ class Planner:
         return self._blueprints[choice]
 
     def _listed_bytes(self) -> int | None:
-        """None unless every weight file is there to be measured."""
+        """Returns the size of the weight files, or None unless every one is there to be measured."""
         try:
             found = locate(self._repository)
-            with ThreadPoolExecutor(8) as pool:
-                sizes = list(pool.map(self._repository.size, [found] if isinstance(found, str) else {*found.values()}))
+            files = {found} if isinstance(found, str) else set(found.values())
+            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+                sizes = [size or 0 for size in pool.map(self._repository.size, files)]
         except CheckpointError:
             return None
-        return sum(filter(None, sizes)) if all(sizes) else None
+        return sum(sizes) if all(sizes) else None
 
     def _estimated_bytes(self) -> int:
         return stated_dtype(self._config).itemsize * self._module.num_parameters()
 
 
-def _devices_per_chip(blueprint: Blueprint, choice: Choice) -> int:
+def _devices_used_per_chip(blueprint: Blueprint, choice: Choice) -> int:
     return min(blueprint.runtime.devices, choice.tpu.generation.devices_per_chip)
