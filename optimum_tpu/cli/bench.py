@@ -14,8 +14,22 @@ from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES
 
 WORKLOADS = (
-    "one many traffic decode prefill prefix scaling int8 stock-xla startup kernel-check loading http batch batch-memory"
-).split()
+    "one",
+    "many",
+    "traffic",
+    "decode",
+    "prefill",
+    "prefix",
+    "scaling",
+    "int8",
+    "stock-xla",
+    "startup",
+    "kernel-check",
+    "loading",
+    "http",
+    "batch",
+    "batch-memory",
+)
 PEERS = ("eager", "compiled", "continuous")
 
 
@@ -38,35 +52,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("optimum_tpu.tools.bench").setLevel(logging.INFO)  # the peer runs first, and can take minutes
-    measured: Iterable[Result]
     subject = args.url or args.shape or args.model_id
-    if args.url:
-        from optimum_tpu.tools.bench import http
-
-        load = http.Load(args.clients, args.requests)
-        measured = http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
-    else:
-        from optimum_tpu.tools.bench import suite
-        from optimum_tpu.tools.bench.peer import Peer
-
-        peer = Peer(args.peers, args.peer_seconds)
-        measured = suite.run(suite.Subject(subject, load_options(args)), args.workloads, peer, args.profile)
     results = []
-    for result in measured:
+    for result in _measure_server(args) if args.url else _measure_model(args, subject):
         print(report.line(result), flush=True)
         results.append(result)
         if args.output:  # each time, so that an interrupted run keeps what it has measured
-            report.write(args.output, _setting(args, subject), results)
+            report.write(args.output, _setup(args, subject), results)
     return 0
 
 
-def _setting(args: argparse.Namespace, subject: str) -> dict[str, object]:
+def _measure_server(args: argparse.Namespace) -> Iterable[Result]:
+    from optimum_tpu.tools.bench import http
+
+    load = http.Load(args.clients, args.requests)
+    return http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
+
+
+def _measure_model(args: argparse.Namespace, subject: str) -> Iterable[Result]:
+    from optimum_tpu.tools.bench import suite
+    from optimum_tpu.tools.bench.peer import Peer
+
+    peer = Peer(args.peers, args.peer_seconds)
+    return suite.run(suite.Subject(subject, load_options(args)), args.workloads, peer, args.profile)
+
+
+def _setup(args: argparse.Namespace, subject: str) -> dict[str, object]:
+    """Returns what the results were measured with."""
     from optimum_tpu.runtimes import open_runtime
 
-    runtime = None if args.url else open_runtime(args.runtime, args.tensor_parallel)
+    if args.url:
+        device = "a server"
+    else:
+        runtime = open_runtime(args.runtime, args.tensor_parallel)
+        device = f"{runtime.devices} × {runtime.device_kind}"
     return {
         "command": sys.argv[1:],
         "model": subject,
-        "device": f"{runtime.devices} × {runtime.device_kind}" if runtime else "a server",
+        "device": device,
         "versions": {name: version(name) for name in ("torch", "transformers", "jax")},
     }

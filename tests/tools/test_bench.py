@@ -11,8 +11,8 @@ from optimum_tpu.cli import main
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates, check_parity
-from optimum_tpu.tools.bench.jobs import Job
 from optimum_tpu.tools.bench.peer import Peer
+from optimum_tpu.tools.bench.request_sets import RequestSet
 
 
 @pytest.mark.long
@@ -37,10 +37,10 @@ def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
     matrices = sum(x.numel() for x in llama.model.layers.parameters() if x.ndim == 2)
     a_key = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     multiplying, reading = Ceilings(blueprint, Rates(1e30, 1)), Ceilings(blueprint, Rates(1, 1e30))
-    job = Job((5, 3), (1, 4))  # the last tokens are drawn, but never run
-    assert multiplying.generation(job) == pytest.approx(5 / (2 * matrices * (5 + 6) + a_key * (15 + 21)))
+    requests = RequestSet((5, 3), (1, 4))  # the last tokens are drawn, but never run
+    assert multiplying.generation(requests) == pytest.approx(5 / (2 * matrices * (5 + 6) + a_key * (15 + 21)))
     weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
-    assert reading.generation(job) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
+    assert reading.generation(requests) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
     assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
 
 
@@ -57,9 +57,10 @@ def test_a_profile_shares_out_the_time_among_the_kernels_that_ran(model, runtime
 
 
 def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
-    rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, {"job": Job.even(2, 3, 5)})
+    workloads = {"one": RequestSet.uniform(2, prompt=3, output=5)}
+    rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, workloads)
     labels = [f"transformers torch.{dtype}, at most" for dtype in ("float32", "bfloat16")]
-    assert rates == {"job": dict.fromkeys(labels, 10 / 1e-9)}
+    assert rates == {"one": dict.fromkeys(labels, 10 / 1e-9)}
 
 
 def test_nothing_is_timed_if_the_tokens_are_wrong(monkeypatch):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,15 +14,26 @@ from optimum_tpu.api.model import Model
 from optimum_tpu.tools.bench import host
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates
-from optimum_tpu.tools.bench.jobs import PLAIN, Job, seconds
+from optimum_tpu.tools.bench.request_sets import FIXED_LENGTH, RequestSet, seconds
 from optimum_tpu.tools.bench.results import Result
 
+# Runs some work, and returns the share of its time that each kind of kernel took.
 Profiler = Callable[[Callable[[], object]], dict[str, float]]
+
 _SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0, "top_p": 0.9, "repetition_penalty": 1.1}
+_REPEATS = 3
+# `decode` is timed between these two tokens of the last sequence, while every sequence is decoding.
+_DECODE_FIRST_TIMED = 8
+_DECODE_LAST_TIMED = 72
+_DECODE_OUTPUT = 128
+# The prompts are this much short of the stated context, which the sequences pass while they are timed.
+_DECODE_SHORTFALL = 56
+_SHARED_PREFIX = 2000
+_AFTER_THE_PREFIX = 16
 
 
-class _Clock:
-    """A streamer that notes when each column of tokens arrives."""
+class _TimingStreamer:
+    """Notes when each column of tokens arrives. The first is the prompt."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -35,82 +45,123 @@ class _Clock:
         pass
 
 
-class Workloads:
-    def __init__(self, model: Model, rates: Rates, profiler: Profiler | None = None) -> None:
-        self._model, self._profiler = model, profiler or (lambda work: {})
-        self._blueprint = model._loaded.blueprint
-        self._ceilings = Ceilings(self._blueprint, rates)
-        self._vocab_size, self._small = self._blueprint.limits.vocab_size, self._blueprint.runtime.platform == "cpu"
+class EngineWorkloads:
+    """Measures one loaded model."""
 
-    def throughput(self, job: Job) -> Result:
-        if not job.is_even:
-            self._model._loaded.engine.warm_up()
-        ceiling = self._ceilings.generation(job)
-        return Result(str(job), self._rate(job), "tokens/s", ceiling=ceiling, details=self._profile(job))
+    def __init__(self, model: Model, rates: Rates, profiler: Profiler | None = None) -> None:
+        self._model = model
+        self._loaded = model._loaded
+        self._profiler = profiler
+        self._ceilings = Ceilings(self._loaded.blueprint, rates)
+        self._vocab_size = self._loaded.limits.vocab_size
+        self._on_cpu = self._loaded.runtime.platform == "cpu"
+
+    def throughput(self, requests: RequestSet) -> Result:
+        """Measures generated tokens a second, prefill included."""
+        if not requests.is_uniform:  # no one run meets every shape
+            self._loaded.warm_up()
+        rate = self._tokens_per_second(requests)
+        ceiling = self._ceilings.generation(requests)
+        details = self._profile(requests, requests.random_prompts(self._vocab_size))
+        return Result(str(requests), rate, "tokens/s", ceiling=ceiling, details=details)
 
     def decode(self) -> list[Result]:
-        """Timed between the 8th and the 72nd token of the last sequence, while every sequence is decoding."""
-        sequences, context = (16, 256) if self._small else (64, 1024)
-        job, name = Job.even(sequences, context - 56, 128), f"{sequences} sequences at {context} tokens"
-
-        def measure(name: str, **settings: Any) -> Result:
-            clocks = [_Clock() for _ in range(3)]
-            for clock in clocks:
-                self._run(job, ids := job.draw(self._vocab_size), streamer=clock, **settings)
-            rate = max(64 * sequences / (clock.times[72] - clock.times[8]) for clock in clocks)
-            cached = partial(self._run, job, ids, **settings)  # so that the profile has little prefill
-            return Result(name, rate, "tokens/s", details=self._profiler(cached))
-
-        greedy, sampled = measure(f"decode, {name}"), measure("the same with top-p and a penalty", **_SAMPLING)
-        ceiling = self._ceilings.decode(sequences, context)
-        return [replace(greedy, ceiling=ceiling), replace(sampled, peers={"greedy": greedy.value})]
+        """Measures decode steps alone: greedy, and with sampling."""
+        sequences = 16 if self._on_cpu else 64
+        context = 256 if self._on_cpu else 1024
+        requests = RequestSet.uniform(sequences, context - _DECODE_SHORTFALL, _DECODE_OUTPUT)
+        greedy = self._decode(f"decode, {sequences} sequences at {context} tokens", requests)
+        sampled = self._decode("the same with top-p and a penalty", requests, **_SAMPLING)
+        return [
+            replace(greedy, ceiling=self._ceilings.decode(sequences, context)),
+            replace(sampled, peers={"greedy": greedy.value}),
+        ]
 
     def prefill(self) -> list[Result]:
-        length = 512 if self._small else 4096
-        job = Job.even(1, length, 1)
-        rate, ceiling = length * self._rate(job), length * self._ceilings.generation(job)
-        return [Result(f"prefill of {length} tokens", rate, "tokens/s", ceiling=ceiling, details=self._profile(job))]
+        """Measures prompt tokens a second, for one long prompt."""
+        length = 512 if self._on_cpu else 4096
+        requests = RequestSet.uniform(1, prompt=length, output=1)
+        rate = length * self._tokens_per_second(requests)
+        ceiling = length * self._ceilings.generation(requests)
+        details = self._profile(requests, requests.random_prompts(self._vocab_size))
+        return [Result(f"prefill of {length} tokens", rate, "tokens/s", ceiling=ceiling, details=details)]
 
     def prefix(self) -> list[Result]:
-        job, times = Job.even(1, 2016, 1), []
-        for _ in range(3):
-            (first,), (second,) = job.draw(self._vocab_size), job.draw(self._vocab_size)
-            second[:2000] = first[:2000]
-            times.append([seconds(self._run, job, [ids]) for ids in (first, second)])
-        cold, warm = np.min(times, 0)
-        return [Result("first token after a shared prefix of 2000", 1 / warm, "requests/s", {"not shared": 1 / cold})]
+        """Measures the first token of a prompt whose start is cached, beside that of the prompt that cached it."""
+        requests = RequestSet.uniform(1, prompt=_SHARED_PREFIX + _AFTER_THE_PREFIX, output=1)
+        unshared_seconds = []
+        shared_seconds = []
+        for _ in range(_REPEATS):
+            (first,) = requests.random_prompts(self._vocab_size)
+            (second,) = requests.random_prompts(self._vocab_size)
+            second[:_SHARED_PREFIX] = first[:_SHARED_PREFIX]
+            unshared_seconds.append(seconds(self._run, requests, [first]))
+            shared_seconds.append(seconds(self._run, requests, [second]))
+        name = f"first token after a shared prefix of {_SHARED_PREFIX}"
+        return [Result(name, 1 / min(shared_seconds), "requests/s", {"not shared": 1 / min(unshared_seconds)})]
 
     def scaling(self) -> list[Result]:
-        """Each beside the usual size. Memory on the devices is fixed at load, whatever the job."""
-        length, results = 64 if self._small else 1024, []
-        for name, usual, tenfold in (
-            ("prompt", Job.even(1, length, 1), Job.even(1, 10 * length, 1)),
-            ("batch", Job.even(3 if self._small else 24, 16, 16), Job.even(30 if self._small else 240, 16, 16)),
-            ("queue", Job.even(32 if self._small else 256, 8, 4), Job.even(320 if self._small else 2560, 8, 4)),
-        ):
-            few, many = (
-                self._rate(replace(job, repeats=1)) * (1 + job.prompts[0] / job.outputs[0]) for job in (usual, tenfold)
-            )
-            results.append(Result(f"ten times the {name}: {tenfold}", many, "tokens/s", {str(usual): few}))
-        baseline = {"200 tokens, 100 waiting": host.steps_per_second(self._blueprint.limits, 200, 100)}
+        """Measures ten times the prompt, the batch and the queue, each beside the usual size.
+
+        Memory is not measured: on the devices it is fixed at load, whatever the requests.
+        """
+        length = 64 if self._on_cpu else 1024
+        batch = 3 if self._on_cpu else 24
+        queue = 32 if self._on_cpu else 256
+        return [
+            self._tenfold("prompt", RequestSet.uniform(1, length, 1), RequestSet.uniform(1, 10 * length, 1)),
+            self._tenfold("batch", RequestSet.uniform(batch, 16, 16), RequestSet.uniform(10 * batch, 16, 16)),
+            self._tenfold("queue", RequestSet.uniform(queue, 8, 4), RequestSet.uniform(10 * queue, 8, 4)),
+            *self._host_scaling(),
+        ]
+
+    def _decode(self, name: str, requests: RequestSet, **arguments: Any) -> Result:
+        durations = []
+        for _ in range(_REPEATS):
+            prompts = requests.random_prompts(self._vocab_size)
+            streamer = _TimingStreamer()
+            self._run(requests, prompts, streamer=streamer, **arguments)
+            durations.append(streamer.times[_DECODE_LAST_TIMED] - streamer.times[_DECODE_FIRST_TIMED])
+        tokens = len(prompts) * (_DECODE_LAST_TIMED - _DECODE_FIRST_TIMED)
+        details = self._profile(requests, prompts, **arguments)  # they are cached, so the profile has little prefill
+        return Result(name, tokens / min(durations), "tokens/s", details=details)
+
+    def _tenfold(self, dimension: str, usual: RequestSet, tenfold: RequestSet) -> Result:
+        peers = {str(usual): self._all_tokens_per_second(usual)}
+        return Result(f"ten times the {dimension}: {tenfold}", self._all_tokens_per_second(tenfold), "tokens/s", peers)
+
+    def _host_scaling(self) -> list[Result]:
+        """Measures the host's own work at ten times the length, and at ten times the queue."""
+        limits = self._loaded.limits
+        usual = {"200 tokens, 100 waiting": host.steps_per_second(limits, 200, 100)}
+        results = []
         for length, waiting in ((2000, 100), (200, 1000)):
-            name = f"host alone, {length} tokens, {waiting} waiting"
-            results.append(
-                Result(name, host.steps_per_second(self._blueprint.limits, length, waiting), "steps/s", baseline)
-            )
+            rate = host.steps_per_second(limits, length, waiting)
+            results.append(Result(f"host alone, {length} tokens, {waiting} waiting", rate, "steps/s", usual))
         return results
 
-    def _run(self, job: Job, prompts: list[Tensor], **settings: Any) -> None:
-        def generate(ids: Tensor, new: int) -> None:
-            self._model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, **PLAIN | settings)
+    def _run(self, requests: RequestSet, prompts: list[Tensor], **arguments: Any) -> None:
+        """Generates for uniform requests in one call, and for others in a call each, from as many threads."""
+        arguments = FIXED_LENGTH | arguments
 
-        if job.is_even:
-            return generate(torch.stack(prompts), job.outputs[0])
+        def generate(ids: Tensor, max_new_tokens: int) -> None:
+            self._model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **arguments)
+
+        if requests.is_uniform:
+            generate(torch.stack(prompts), requests.outputs[0])
+            return
         with ThreadPoolExecutor(len(prompts)) as pool:
-            list(pool.map(generate, (ids[None] for ids in prompts), job.outputs))
+            list(pool.map(generate, (prompt[None] for prompt in prompts), requests.outputs))
 
-    def _rate(self, job: Job) -> float:
-        return job.rate(partial(self._run, job), self._vocab_size)
+    def _tokens_per_second(self, requests: RequestSet) -> float:
+        return requests.tokens_per_second(partial(self._run, requests), self._vocab_size)
 
-    def _profile(self, job: Job) -> dict[str, float]:
-        return self._profiler(partial(self._run, job, job.draw(self._vocab_size)))
+    def _all_tokens_per_second(self, requests: RequestSet) -> float:
+        """Returns the rate of prompt tokens and generated ones together, in one timed run."""
+        generated_per_second = self._tokens_per_second(replace(requests, repeats=1))
+        return generated_per_second * (1 + sum(requests.prompts) / sum(requests.outputs))
+
+    def _profile(self, requests: RequestSet, prompts: list[Tensor], **arguments: Any) -> dict[str, float]:
+        if self._profiler is None:
+            return {}
+        return self._profiler(partial(self._run, requests, prompts, **arguments))

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,43 +21,60 @@ from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import shape_config
 
-
-def _anonymous_bytes() -> int:
-    """Mapped files are left out: the system drops their pages when it needs to."""
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+_DTYPE = torch.bfloat16
+_MIB = 2**20
+_SECONDS_BETWEEN_SAMPLES = 0.002
 
 
 def measure(options: LoadOptions) -> list[Result]:
-    config, options = shape_config("llama-1b"), replace(options, dtype="bfloat16")
-    module = skeleton.from_config(config, torch.bfloat16)
-    shapes = {name: x.shape for name, x in module.named_parameters()}
+    """Measures the peak of the host's memory during a load, beside the size of the largest tensor."""
+    options = replace(options, dtype="bfloat16")
+    config = shape_config("llama-1b")
+    module = skeleton.from_config(config, _DTYPE)
+    shapes = {name: weight.shape for name, weight in module.named_parameters()}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        save_file(
-            {name: torch.ones(x, dtype=torch.bfloat16) for name, x in shapes.items()}, Path(folder, "model.safetensors")
-        )
+        _write_weights(shapes, Path(folder, "model.safetensors"))
         runtime = open_runtime(options.runtime, options.tensor_parallel)
         Blueprint.of(module, runtime, options, choose_context(module, options))  # tracing is not counted
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or loading would reuse memory that is counted in the first sample
-        samples, done = [_anonymous_bytes()], threading.Event()
+        with _memory_samples() as samples:
+            loaded = load_pretrained(folder, options)
+        loaded.close()
+    peak = max(samples) - samples[0]
+    if runtime.platform == "cpu":  # where the devices' memory is the host's
+        peak -= loaded.weight_bytes
+    largest_tensor = max(shape.numel() for shape in shapes.values()) * _DTYPE.itemsize
+    peers = {"the largest tensor": largest_tensor / _MIB}
+    return [Result("loading, peak memory beyond the devices'", peak / _MIB, "MiB", peers)]
 
-        def watch() -> None:
-            while not done.wait(0.002):
-                samples.append(_anonymous_bytes())
 
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            blueprint = (loaded := load_pretrained(folder, options)).blueprint
+def _write_weights(shapes: dict[str, torch.Size], path: Path) -> None:
+    save_file({name: torch.ones(shape, dtype=_DTYPE) for name, shape in shapes.items()}, path)
+
+
+@contextmanager
+def _memory_samples() -> Iterator[list[int]]:
+    """Yields a list that fills with the process's anonymous memory, from before the block until its end."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the block would reuse memory that is counted in the first sample
+    samples = [_anonymous_bytes()]
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SAMPLES):
             samples.append(_anonymous_bytes())
-        finally:
-            done.set()
-        loaded.engine.close()
-    on_host = blueprint.parts.weight_bytes * blueprint.runtime.devices * (blueprint.runtime.platform == "cpu")
-    largest = {"the largest tensor": max(shape.numel() for shape in shapes.values()) * 2 / 2**20}
-    return [
-        Result(
-            "loading, peak memory beyond the devices'", (max(samples) - samples[0] - on_host) / 2**20, "MiB", largest
-        )
-    ]
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield samples
+        samples.append(_anonymous_bytes())
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _anonymous_bytes() -> int:
+    """Returns the process's memory without mapped files, whose pages the system drops when it needs to."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared

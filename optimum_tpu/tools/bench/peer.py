@@ -13,100 +13,151 @@ import torch
 import transformers
 from torch import Tensor
 
-from optimum_tpu.tools.bench.jobs import PLAIN, Job
+from optimum_tpu.tools.bench.request_sets import FIXED_LENGTH, RequestSet
 
 logger = logging.getLogger(__name__)
-_BATCH = 128  # requests that `generate` runs together
-_LEAST_SECONDS = 10  # that a mode is given, however quick another was
-_WARM_UP_SECONDS = 3600
-
-
-def _generate(module: Any, job: Job, patience: float, prompts: list[Tensor], **settings: Any) -> None:
-    deadline = time.monotonic() + patience
-    order = sorted(range(len(prompts)), key=job.outputs.__getitem__)  # a batch runs as long as its longest output
-    for first in range(0, len(order), _BATCH):
-        rows = [prompts[i] for i in order[first : first + _BATCH]]
-        ids, mask = (
-            torch.nn.utils.rnn.pad_sequence(x, True, 0, "left").to(module.device)
-            for x in (rows, [torch.ones_like(row) for row in rows])
-        )
-        new, left = job.outputs[order[first + len(rows) - 1]], deadline - time.monotonic()
-        module.generate(ids, attention_mask=mask, max_new_tokens=new, max_time=left, **PLAIN, **settings).cpu()
-        if time.monotonic() >= deadline:
-            raise TimeoutError
-
-
-def _continuous(manager: Any, job: Job, patience: float, prompts: list[Tensor]) -> None:
-    deadline, generated = time.monotonic() + patience, 0
-    requests = [manager.add_request(ids.tolist(), max_new_tokens=new) for ids, new in zip(prompts, job.outputs)]
-    for _ in requests:
-        if (result := manager.get_result(timeout=max(0, deadline - time.monotonic()))) is None or result.error:
-            for request in requests:
-                manager.cancel_request(request)
-            raise TimeoutError if time.monotonic() >= deadline else RuntimeError(result and result.error)
-        generated += len(result.generated_tokens)
-    if generated != sum(job.outputs):
-        raise RuntimeError(f"it generated {generated} tokens of {sum(job.outputs)}")
-
-
-def _rate(module: Any, job: Job, mode: str, patience: float) -> float:
-    """Raises TimeoutError if a timed run takes over `patience` seconds."""
-    vocab_size = module.config.get_text_config().vocab_size
-    with ExitStack() as stack:
-        if mode == "continuous":
-            config = transformers.GenerationConfig(**PLAIN | {"eos_token_id": -1, "max_new_tokens": max(job.outputs)})
-            manager = stack.enter_context(module.continuous_batching_context_manager(generation_config=config))
-            run = partial(_continuous, manager)
-        else:  # on a GPU, transformers compiles the forward pass whenever the cache is static
-            settings: dict[str, Any] = {"cache_implementation": "static"} if mode == "compiled" else {}
-            run = partial(_generate, module, **settings)
-        for warm_up in [job, job] if mode == "compiled" else [Job.even(2, 8, 8)]:
-            run(warm_up, _WARM_UP_SECONDS, warm_up.draw(vocab_size))
-        return job.rate(partial(run, job, patience), vocab_size, warm_ups=int(job.is_even and mode != "compiled"))
+_BATCH_SIZE = 128  # requests that `generate` runs together
+_MIN_TIMEOUT_SECONDS = 10  # that a mode is given, however quick another was
+_WARM_UP_TIMEOUT_SECONDS = 3600
+_SMALL_WARM_UP = RequestSet.uniform(2, prompt=8, output=8)
 
 
 @dataclass(frozen=True)
 class Peer:
+    """The modes of transformers to measure."""
+
     modes: Collection[str]
     seconds: float  # after which a run is stopped
 
     def measure(
-        self, load: Callable[[torch.dtype], Any], platform: str, dtype: torch.dtype, jobs: dict[str, Job]
+        self, load: Callable[[torch.dtype], Any], platform: str, dtype: torch.dtype, workloads: dict[str, RequestSet]
     ) -> dict[str, dict[str, float]]:
-        """Tokens a second for each job, by mode. A CPU's modes are eager in two types; PyTorch has none for a TPU."""
-        rates: dict[str, dict[str, float]] = {name: {} for name in jobs}
-        on_gpu = platform == "gpu" and torch.cuda.is_available()
-        dtypes = [dtype] if on_gpu else [torch.float32, torch.bfloat16] if platform == "cpu" else []
-        for dtype in dtypes if jobs and self.modes else ():
-            with torch.device("cuda" if on_gpu else "cpu"):
-                module = load(dtype).eval()
-            for mode in self.modes if on_gpu else ["eager"]:
-                for name, job in jobs.items():
-                    if mode != "compiled" or job.is_even:  # it would compile for every batch
-                        rates[name] |= self._one(module, job, mode, mode if on_gpu else str(dtype), rates[name])
-                        _free(module)
-            del module
-            _free(None)
+        """Returns tokens a second for each workload, by mode.
+
+        A CPU's modes are eager in two types. PyTorch has none for a TPU.
+        """
+        rates: dict[str, dict[str, float]] = {name: {} for name in workloads}
+        if not workloads or not self.modes:
+            return rates
+        if platform == "gpu" and torch.cuda.is_available():
+            self._add_rates(rates, partial(load, dtype), "cuda", {mode: mode for mode in self.modes}, workloads)
+        elif platform == "cpu":
+            for cpu_dtype in (torch.float32, torch.bfloat16):
+                self._add_rates(rates, partial(load, cpu_dtype), "cpu", {"eager": str(cpu_dtype)}, workloads)
         return rates
 
-    def _one(self, module: Any, job: Job, mode: str, name: str, others: dict[str, float]) -> dict[str, float]:
-        """A run is also stopped once another mode has beaten it. Its figure is then only a bound."""
-        tokens, label = sum(job.outputs), f"transformers {name}"
-        patience = min([self.seconds, *(max(_LEAST_SECONDS, tokens / rate) for rate in others.values())])
+    def _add_rates(
+        self,
+        rates: dict[str, dict[str, float]],
+        load: Callable[[], Any],
+        device: str,
+        labels: dict[str, str],
+        workloads: dict[str, RequestSet],
+    ) -> None:
+        """Loads the model, measures each workload in each mode that has a label, and frees the model."""
+        with torch.device(device):
+            module = load().eval()
+        for mode, label in labels.items():
+            for name, requests in workloads.items():
+                if mode == "compiled" and not requests.is_uniform:  # it would compile for every batch
+                    continue
+                rates[name] |= self._labelled_rate(module, requests, mode, f"transformers {label}", rates[name])
+                vars(module).pop("_cache", None)  # the static cache that `generate` keeps
+                _free_memory()
+        del module
+        _free_memory()
+
+    def _labelled_rate(
+        self, module: Any, requests: RequestSet, mode: str, label: str, other_rates: dict[str, float]
+    ) -> dict[str, float]:
+        """Returns the mode's rate under its label, or nothing if the mode fails.
+
+        A run is also stopped once another mode has beaten it. Its figure is then only a bound.
+        """
+        tokens = sum(requests.outputs)
+        timeout = self.seconds
+        if other_rates:
+            best_seconds = tokens / max(other_rates.values())
+            timeout = min(timeout, max(_MIN_TIMEOUT_SECONDS, best_seconds))
         try:
-            rate = _rate(module, job, mode, patience)
+            rate = _tokens_per_second(module, requests, mode, timeout)
         except TimeoutError:
-            label, rate = f"{label}, at most", tokens / patience
+            label += ", at most"
+            rate = tokens / timeout
         except Exception as error:  # not every mode runs every model
-            logger.warning(f"{label} failed on {job}: {str(error)[:200]}")
+            logger.warning(f"{label} failed on {requests}: {str(error)[:200]}")
             return {}
-        logger.info(f"{job}: {label} {rate:,.1f} tokens/s")
+        logger.info(f"{requests}: {label} {rate:,.1f} tokens/s")
         return {label: rate}
 
 
-def _free(module: Any) -> None:
-    if module is not None:
-        vars(module).pop("_cache", None)
+def _tokens_per_second(module: Any, requests: RequestSet, mode: str, timeout: float) -> float:
+    """Warms a mode up and measures it. Raises TimeoutError if a timed run takes over `timeout` seconds."""
+    vocab_size = module.config.get_text_config().vocab_size
+    with ExitStack() as stack:
+        if mode == "continuous":
+            settings = FIXED_LENGTH | {"eos_token_id": -1, "max_new_tokens": max(requests.outputs)}
+            config = transformers.GenerationConfig(**settings)
+            manager = stack.enter_context(module.continuous_batching_context_manager(generation_config=config))
+            run = partial(_run_continuous, manager)
+        elif mode == "compiled":  # on a GPU, transformers compiles the forward pass whenever the cache is static
+            run = partial(_run_batches, module, cache_implementation="static")
+        else:
+            run = partial(_run_batches, module)
+
+        first_runs = [requests, requests] if mode == "compiled" else [_SMALL_WARM_UP]
+        for first_run in first_runs:
+            run(first_run, _WARM_UP_TIMEOUT_SECONDS, first_run.random_prompts(vocab_size))
+        full_warm_ups = 1 if requests.is_uniform and mode != "compiled" else 0
+        return requests.tokens_per_second(partial(run, requests, timeout), vocab_size, full_warm_ups)
+
+
+def _run_batches(module: Any, requests: RequestSet, timeout: float, prompts: list[Tensor], **arguments: Any) -> None:
+    """Runs the requests through `generate`. A batch runs as long as its longest output, so like ones go together."""
+    deadline = time.monotonic() + timeout
+    order = sorted(range(len(prompts)), key=lambda index: requests.outputs[index])
+    for start in range(0, len(order), _BATCH_SIZE):
+        batch = order[start : start + _BATCH_SIZE]
+        ids = _pad_left([prompts[index] for index in batch])
+        mask = _pad_left([torch.ones_like(prompts[index]) for index in batch])
+        sequences = module.generate(
+            ids.to(module.device),
+            attention_mask=mask.to(module.device),
+            max_new_tokens=requests.outputs[batch[-1]],
+            max_time=deadline - time.monotonic(),
+            **FIXED_LENGTH,
+            **arguments,
+        )
+        sequences.cpu()  # waits for the device
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+
+
+def _pad_left(rows: list[Tensor]) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+
+
+def _run_continuous(manager: Any, requests: RequestSet, timeout: float, prompts: list[Tensor]) -> None:
+    """Runs the requests through transformers' continuous batching."""
+    deadline = time.monotonic() + timeout
+    request_ids = [
+        manager.add_request(prompt.tolist(), max_new_tokens=output) for prompt, output in zip(prompts, requests.outputs)
+    ]
+    generated = 0
+    for _ in request_ids:
+        result = manager.get_result(timeout=max(0, deadline - time.monotonic()))
+        if result is None or result.error:
+            for request_id in request_ids:
+                manager.cancel_request(request_id)
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            raise RuntimeError(result.error if result else "it gave no result")
+        generated += len(result.generated_tokens)
+    if generated != sum(requests.outputs):
+        raise RuntimeError(f"it generated {generated} tokens of {sum(requests.outputs)}")
+
+
+def _free_memory() -> None:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The generation jobs that the engine and its peer both run."""
+"""The sets of requests that the engine and transformers both run, and how a run is timed."""
 
 import time
 from collections.abc import Callable
@@ -8,50 +8,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PLAIN: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}  # every row runs to its length
+# Arguments of `generate()` under which every row is greedy and runs to its length.
+FIXED_LENGTH: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
 
 @dataclass(frozen=True)
-class Job:
-    prompts: tuple[int, ...]  # the length of each request's prompt, and of its output
-    outputs: tuple[int, ...]
-    repeats: int = 2
+class RequestSet:
+    """The lengths of requests that arrive together."""
+
+    prompts: tuple[int, ...]  # tokens in each request's prompt
+    outputs: tuple[int, ...]  # tokens that each request generates
+    repeats: int = 2  # of the timed run
 
     @classmethod
-    def even(cls, sequences: int, prompt: int, output: int) -> "Job":
-        return cls((prompt,) * sequences, (output,) * sequences)
+    def uniform(cls, count: int, prompt: int, output: int) -> "RequestSet":
+        """Returns requests that all have the same lengths."""
+        return cls((prompt,) * count, (output,) * count)
 
     @classmethod
-    def mixed(cls, requests: int, shortest: int, longest: int) -> "Job":
-        lengths = torch.randint(shortest, longest + 1, (2, requests), generator=torch.Generator().manual_seed(0))
-        return cls(tuple(lengths[0].tolist()), tuple(lengths[1].tolist()), repeats=1)
+    def mixed(cls, count: int, shortest: int, longest: int) -> "RequestSet":
+        """Returns requests of random lengths, which are the same in every run."""
+        generator = torch.Generator().manual_seed(0)
+        prompts, outputs = torch.randint(shortest, longest + 1, (2, count), generator=generator).tolist()
+        return cls(tuple(prompts), tuple(outputs), repeats=1)
 
     @property
-    def is_even(self) -> bool:
-        return len({*zip(self.prompts, self.outputs)}) == 1
+    def is_uniform(self) -> bool:
+        return len(set(self.prompts)) == 1 and len(set(self.outputs)) == 1
 
     def __str__(self) -> str:
-        if self.is_even:
+        if self.is_uniform:
             return f"{len(self.prompts)} × ({self.prompts[0]} + {self.outputs[0]}) tokens"
         return f"{len(self.prompts)} requests of {min(self.prompts)} to {max(self.prompts)} tokens, in and out"
 
-    def draw(self, vocab_size: int) -> list[Tensor]:
-        """New prompts each time, or the prefix cache would flatter the engine."""
+    def random_prompts(self, vocab_size: int) -> list[Tensor]:
+        """Returns new prompts each time, or the prefix cache would flatter the engine."""
         return [torch.randint(vocab_size, (length,)) for length in self.prompts]
 
-    def rate(self, run: Callable[[list[Tensor]], object], vocab_size: int, warm_ups: int = 1) -> float:
-        """Generated tokens a second, prefill included, in the best repeat."""
-        times = [seconds(run, self.draw(vocab_size)) for _ in range(warm_ups + self.repeats)]
-        return sum(self.outputs) / min(times[warm_ups:])
+    def tokens_per_second(self, run: Callable[[list[Tensor]], object], vocab_size: int, warm_ups: int = 1) -> float:
+        """Returns the rate at which `run` generates tokens in its best repeat. The time includes prefill."""
+        for _ in range(warm_ups):
+            run(self.random_prompts(vocab_size))
+        best = min(seconds(run, self.random_prompts(vocab_size)) for _ in range(self.repeats))
+        return sum(self.outputs) / best
 
 
-def seconds(function: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
+def seconds(function: Callable[..., object], *arguments: Any) -> float:
+    """Returns how long the call takes."""
     started = time.perf_counter()
-    function(*arguments, **keywords)
+    function(*arguments)
     return time.perf_counter() - started
 
 
-def jobs_for(platform: str) -> dict[str, Job]:
+def request_sets_for(platform: str) -> dict[str, RequestSet]:
+    """Returns the requests of each workload that is compared with transformers."""
     if platform == "cpu":
-        return {"one": Job.even(1, 8, 64), "many": Job.even(16, 8, 64), "traffic": Job.mixed(32, 8, 64)}
-    return {"one": Job.even(1, 128, 128), "many": Job.even(64, 896, 128), "traffic": Job.mixed(256, 100, 1024)}
+        return {
+            "one": RequestSet.uniform(1, prompt=8, output=64),
+            "many": RequestSet.uniform(16, prompt=8, output=64),
+            "traffic": RequestSet.mixed(32, shortest=8, longest=64),
+        }
+    return {
+        "one": RequestSet.uniform(1, prompt=128, output=128),
+        "many": RequestSet.uniform(64, prompt=896, output=128),
+        "traffic": RequestSet.mixed(256, shortest=100, longest=1024),
+    }

@@ -1,5 +1,6 @@
 """The sizes of well-known models, to run with random weights and no download."""
 
+from copy import deepcopy
 from typing import Any
 
 _LLAMA_3 = {
@@ -18,11 +19,26 @@ _LLAMA_3 = {
     },
 }
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama-1b": _LLAMA_3
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "llama-8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "llama-70b": _LLAMA_3
-    | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+    "llama-1b": {
+        **_LLAMA_3,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "llama-8b": {
+        **_LLAMA_3,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+    },
+    "llama-70b": {
+        **_LLAMA_3,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
     "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",
         "vocab_size": 151936,
@@ -41,8 +57,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def shape_config(name: str, **overrides: Any) -> Any:
-    from copy import deepcopy
+    """Returns transformers' config for one of `SHAPES`, in bfloat16."""
+    from transformers import AutoConfig  # `--help` lists the shapes, and must not wait for this
 
-    from transformers import AutoConfig
-
-    return AutoConfig.for_model(**deepcopy(SHAPES[name]) | {"dtype": "bfloat16"} | overrides)
+    settings = deepcopy(SHAPES[name]) | {"dtype": "bfloat16"} | overrides
+    return AutoConfig.for_model(**settings)

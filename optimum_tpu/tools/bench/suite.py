@@ -15,74 +15,81 @@ from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
 from optimum_tpu.text.tokenizer import Tokenizer
-from optimum_tpu.tools.bench import http, loading, startup, stock_xla
+from optimum_tpu.tools.bench import batch, http, loading, startup, stock_xla
 from optimum_tpu.tools.bench.device import Rates, check_parity
-from optimum_tpu.tools.bench.engine import Profiler, Workloads
-from optimum_tpu.tools.bench.jobs import jobs_for
+from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
+from optimum_tpu.tools.bench.request_sets import request_sets_for
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
 
-_OF_THE_ENGINE = ("one", "many", "traffic", "decode", "prefill", "prefix", "scaling", "int8")
+_ENGINE_WORKLOADS = ("one", "many", "traffic", "decode", "prefill", "prefix", "scaling", "int8")
+_NEED_A_CHECKPOINT = ("startup", "http", "batch")
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A checkpoint, or one of `SHAPES` with random weights."""
+    """The model that is measured: a checkpoint, or one of `SHAPES` with random weights."""
 
     name: str
     options: LoadOptions
 
+    @property
+    def is_shape(self) -> bool:
+        return self.name in SHAPES
+
     def config(self) -> Any:
-        if self.name in SHAPES:
+        if self.is_shape:
             return shape_config(self.name)
-        return load.read_config(load.find_base(self.name, self.options)[0])
+        repository, _ = load.find_base(self.name, self.options)
+        return load.read_config(repository)
 
-    def ours(self, **options: Any) -> Model:
-        chosen = replace(self.options, **options)
-        if self.name in SHAPES:
-            return Model(load.load_random(self.config(), chosen))
-        return Model(load.load_pretrained(self.name, chosen))
+    def load_ours(self, **changed_options: Any) -> Model:
+        options = replace(self.options, **changed_options)
+        if self.is_shape:
+            return Model(load.load_random(self.config(), options))
+        return Model(load.load_pretrained(self.name, options))
 
-    def theirs(self, dtype: torch.dtype) -> Any:
-        if self.name in SHAPES:
+    def load_theirs(self, dtype: torch.dtype) -> Any:
+        """Returns transformers' own model."""
+        if self.is_shape:
             return transformers.AutoModelForCausalLM.from_config(self.config(), dtype=dtype)
-        trust = self.options.trust_remote_code
         return transformers.AutoModelForCausalLM.from_pretrained(
-            self.name, dtype=dtype, trust_remote_code=trust, **self.options.hub
+            self.name, dtype=dtype, trust_remote_code=self.options.trust_remote_code, **self.options.hub
         )
 
 
 def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool) -> Iterator[Result]:
+    """Yields each result as soon as it is measured."""
     options = subject.options
-    if subject.name in SHAPES and (needy := {"startup", "http", "batch"}.intersection(workloads)):
-        raise InvalidInputError(f"`{needy.pop()}` needs a checkpoint and its tokenizer: pass --model-id, not --shape")
-    if "startup" in workloads:  # its processes need the devices, so this one must not have opened them
+    for name in workloads:
+        if subject.is_shape and name in _NEED_A_CHECKPOINT:
+            raise InvalidInputError(f"`{name}` needs a checkpoint and its tokenizer: pass --model-id, not --shape")
+    # These two start processes that need the devices, so this one must not have opened them yet.
+    if "startup" in workloads:
         yield from startup.measure(subject.name, options.flags)
-    if "kernel-check" in workloads:  # and so do these
+    if "kernel-check" in workloads:
         yield startup.kernel_check(subject.name, options.flags)
+
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(subject.config(), options, runtime.platform)
     profiler = _profiler(runtime) if profile else None
-    shared = {name: job for name, job in jobs_for(runtime.platform).items() if name in workloads}
-    compared = peer.measure(subject.theirs, runtime.platform, dtype, shared)
+    compared = {name: requests for name, requests in request_sets_for(runtime.platform).items() if name in workloads}
+    peer_rates = peer.measure(subject.load_theirs, runtime.platform, dtype, compared)
     check_parity(runtime)
-    if chosen := [name for name in workloads if name in _OF_THE_ENGINE]:
-        yield from _engine(subject, runtime, dtype, chosen, compared, profiler)
+
+    if engine_workloads := [name for name in workloads if name in _ENGINE_WORKLOADS]:
+        yield from _measure_engine(subject, runtime, dtype, engine_workloads, peer_rates, profiler)
     if "stock-xla" in workloads:
-        yield from stock_xla.measure(runtime, dtype, subject.theirs, subject.ours)
+        yield from stock_xla.measure(runtime, dtype, subject.load_theirs, subject.load_ours)
     if "loading" in workloads:
         yield from loading.measure(options)
     if "http" in workloads:
-        loaded, tokenizer = load.load_pretrained(subject.name, options), Tokenizer.load(subject.name, options)
-        for protocol in http.PROTOCOLS:
-            yield from http.compare_with_engine(loaded, tokenizer, protocol)
-        loaded.engine.close()
-    if {"batch", "batch-memory"}.intersection(workloads):
-        from optimum_tpu.tools.bench import batch  # it needs pyarrow
-
-        yield from batch.throughput(subject.name, options) if "batch" in workloads else ()
-        yield from batch.peak_memory() if "batch-memory" in workloads else ()
+        yield from _measure_server(subject)
+    if "batch" in workloads:
+        yield from batch.throughput(subject.name, options)
+    if "batch-memory" in workloads:
+        yield from batch.peak_memory()
 
 
 def _profiler(runtime: Runtime) -> Profiler:
@@ -93,28 +100,43 @@ def _profiler(runtime: Runtime) -> Profiler:
     return profile
 
 
-def _engine(
+def _measure_engine(
     subject: Subject,
     runtime: Runtime,
     dtype: torch.dtype,
     workloads: list[str],
-    compared: dict[str, dict[str, float]],
+    peer_rates: dict[str, dict[str, float]],
     profiler: Profiler | None,
 ) -> Iterator[Result]:
-    rates, jobs = Rates.measure(runtime, dtype), jobs_for(runtime.platform)
+    """Yields the device's two rates, from which the ceilings follow, and then the workloads' results."""
+    rates = Rates.measure(runtime, dtype)
     yield Result("copy bandwidth", rates.bytes_per_second / 1e9, "GB/s")
     yield Result("matrix rate", rates.flops_per_second / 1e9, "GFLOP/s")
-    model = subject.ours()
-    if runtime.platform != "cpu" and set(workloads) - {"one", "int8"}:
-        model._loaded.engine.warm_up()  # side by side, which is quicker than each shape as it is met
-    measured = Workloads(model, rates, profiler)
+
+    model = subject.load_ours()
+    meets_many_shapes = not set(workloads) <= {"one", "int8"}
+    if runtime.platform != "cpu" and meets_many_shapes:
+        model._loaded.warm_up()  # compiles side by side, which is quicker than each shape as it is met
+    engine = EngineWorkloads(model, rates, profiler)
+    request_sets = request_sets_for(runtime.platform)
+    others = {"decode": engine.decode, "prefill": engine.prefill, "prefix": engine.prefix, "scaling": engine.scaling}
     for name in workloads:
-        if name in jobs:
-            yield replace(measured.throughput(jobs[name]), peers=compared[name])
-        elif name != "int8":
-            yield from getattr(measured, name)()
-    plain = measured.throughput(jobs["one"]) if "int8" in workloads else None
+        if name in request_sets:
+            yield replace(engine.throughput(request_sets[name]), peers=peer_rates[name])
+        elif name in others:
+            yield from others[name]()
+    unquantized = engine.throughput(request_sets["one"]) if "int8" in workloads else None
     model.close()
-    if plain:
-        result = Workloads(subject.ours(quantize="int8"), rates, profiler).throughput(jobs["one"])
-        yield replace(result, name=f"int8, {result.name}", peers={str(dtype): plain.value})
+
+    if unquantized:
+        int8_engine = EngineWorkloads(subject.load_ours(quantize="int8"), rates, profiler)
+        result = int8_engine.throughput(request_sets["one"])
+        yield replace(result, name=f"int8, {result.name}", peers={str(dtype): unquantized.value})
+
+
+def _measure_server(subject: Subject) -> Iterator[Result]:
+    loaded = load.load_pretrained(subject.name, subject.options)
+    tokenizer = Tokenizer.load(subject.name, subject.options)
+    for protocol in http.PROTOCOLS:
+        yield from http.compare_with_engine(loaded, tokenizer, protocol)
+    loaded.close()
