@@ -90,6 +90,7 @@ SEEDED_REQUESTS = {
     **{f"completions, {name}": ("/v1/completions", _completion(**fields)) for name, fields in _OPENAI.items()},
     **{f"chat, {name}": ("/v1/chat/completions", _chat(**fields)) for name, fields in _OPENAI.items()},
     "completions, two prompts": ("/v1/completions", _completion(prompt=["Once", "Twice"], n=2, top_k=9, seed=1)),
+    "completions, the default length": ("/v1/completions", {"prompt": "Once"}),
     "/": ("/", _tgi(do_sample=True, seed=2)),
     "/generate_stream": ("/generate_stream", _tgi(do_sample=True, seed=2)),
     "/invocations": ("/invocations", _chat(temperature=1.0, seed=3)),
@@ -155,11 +156,13 @@ def post(server, name):
 
 
 def run_rows(model, tokenizer):
-    """Returns the text of each row in a job that is given no seed."""
+    """Returns the text of each row in a job that is given no seed, and then of one that is given nothing."""
     from optimum_tpu.batch import run_batch
 
     results = run_batch(model, ROWS, tokenizer=tokenizer, temperature=1.0, max_new_tokens=16)
-    return [result["text"] for result in sorted(results, key=lambda result: result["row"])]
+    in_order = sorted(results, key=lambda result: result["row"])
+    with_defaults = run_batch(model, [{"prompt": "Once"}], tokenizer=tokenizer)
+    return [result["text"] for result in (*in_order, *with_defaults)]
 
 
 def read_output(path):

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from contextlib import redirect_stdout
+from dataclasses import fields
 from importlib import import_module
 from unittest import mock
 
@@ -75,6 +76,8 @@ def python_names(model):
             facts |= _signature(f"{name}.{method}", getattr(getattr(package, name), method))
     facts |= _signature("pipeline", package.pipeline)
     facts |= _signature("batch.run_batch", import_module("optimum_tpu.batch").run_batch)
+    for option in fields(import_module("optimum_tpu.options").LoadOptions):
+        facts.add(f"loading takes {option.name}={option.default!r}")
     for name in ("optimum.tpu", "optimum.tpu.modeling"):
         loader = import_module(name).AutoModelForCausalLM
         facts |= _signature(f"{name}.AutoModelForCausalLM.from_pretrained", loader.from_pretrained)
