@@ -23,7 +23,8 @@ PROMPT = torch.tensor([[5]])
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    module, folder = reference("llama", layers=1), tmp_path_factory.mktemp("model")
+    module = reference("llama", layers=1)
+    folder = tmp_path_factory.mktemp("model")
     module.save_pretrained(folder)
     return folder, module.generate(PROMPT, max_new_tokens=3, do_sample=False)
 
@@ -64,7 +65,7 @@ def cut_short(content):
 
 
 def flip_a_bit(content):
-    """In a graph it renames a weight, and leaves valid JSON."""
+    """Flips one bit. In a graph that renames a weight, and leaves valid JSON."""
     at = content.find(b"input_layernorm") if b"input_layernorm" in content else len(content) // 2
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
@@ -110,7 +111,8 @@ def test_a_folder_that_cannot_be_made_is_a_warning(monkeypatch, caplog):
 
 
 def test_a_reader_never_sees_part_of_an_entry(tmp_path):
-    path, contents = tmp_path / "entry", [bytes([n]) * 2**20 for n in (1, 2)]
+    path = tmp_path / "entry"
+    contents = [bytes([n]) * 2**20 for n in (1, 2)]
     disk_cache.write(path, contents[0])
     writers = [threading.Thread(target=lambda x=x: [disk_cache.write(path, x) for _ in range(50)]) for x in contents]
     for writer in writers:

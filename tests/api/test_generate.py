@@ -198,14 +198,16 @@ def test_set_seed_makes_sampling_repeatable(model):
         return model.generate(**padded(ROWS), do_sample=True, max_new_tokens=8).tolist()
 
     hf.set_seed(3)
-    first, second = draw(), draw()
+    first = draw()
+    second = draw()
     hf.set_seed(3)
     assert draw() == first != second
 
 
 def test_keywords_beat_a_given_config_which_beats_the_models(model, monkeypatch):
     monkeypatch.setattr(model.generation_config, "max_new_tokens", 2)
-    config, batch = hf.GenerationConfig(max_new_tokens=3), padded(ROWS)
+    config = hf.GenerationConfig(max_new_tokens=3)
+    batch = padded(ROWS)
     calls = [{}, {"generation_config": config}, {"generation_config": config, "max_new_tokens": 4}]
     assert [model.generate(**batch, **call).shape[1] - 7 for call in calls] == [2, 3, 4]
 
@@ -221,9 +223,14 @@ def test_rows_that_end_apart_are_padded_to_the_last_of_them(model, llama):
 
 def test_a_streamer_gets_the_same_calls(model, llama):
     class Recorder(list):
-        put, end = (lambda self, x: self.append(x.tolist())), (lambda self: self.append("end"))
+        def put(self, tokens):
+            self.append(tokens.tolist())
 
-    ours, theirs = Recorder(), Recorder()
+        def end(self):
+            self.append("end")
+
+    ours = Recorder()
+    theirs = Recorder()
     for candidate, streamer in ((model, ours), (llama, theirs)):
         candidate.generate(**padded(ROWS), max_new_tokens=4, streamer=streamer)
     assert ours == theirs and len(ours) == 6

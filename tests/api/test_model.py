@@ -92,7 +92,8 @@ def test_a_bad_load_option_is_refused_by_name(chat_checkpoint, runtime, keywords
 def test_from_model_keeps_edits_and_leaves_the_module_as_it_was(accelerate):
     module = reference("llama").train()
     module.model.layers[0].mlp.act_fn = torch.nn.Tanh()
-    before, config = copy.deepcopy(module.state_dict()), module.config.to_dict()
+    before = copy.deepcopy(module.state_dict())
+    config = module.config.to_dict()
     model = accelerate(module)
     assert module.training and module.config.to_dict() == config and module.config._attn_implementation == "eager"
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)

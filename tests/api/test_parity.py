@@ -27,7 +27,8 @@ def test_each_row_of_a_left_padded_batch_equals_its_solo_run(model, llama):
 def test_sharded_equals_whole_when_nothing_divides(accelerate, devices, rounding):
     sizes = {"hidden_size": 112, "num_attention_heads": 14, "head_dim": 8, "intermediate_size": 99, "vocab_size": 1003}
     module = reference("llama", **sizes)
-    model, batch = accelerate(module, tensor_parallel=devices), padded(prompts(4, 11))
+    model = accelerate(module, tensor_parallel=devices)
+    batch = padded(prompts(4, 11))
     assert logit_error(model, module) < rounding
     assert torch.equal(model.generate(**batch, **GREEDY), module.generate(**batch, **GREEDY))
 
@@ -38,7 +39,8 @@ def real_model_matches(model_id, runtime, devices):
     module = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     options = {"runtime": runtime, "tensor_parallel": devices, "max_step_tokens": 16, "max_total_tokens": 128}
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype="float32", max_batch_size=2, **options)
-    short, long = "The capital of France is", "It was the best of times, it was the worst of times, " * 2 + "it was"
+    short = "The capital of France is"
+    long = "It was the best of times, it was the worst of times, " * 2 + "it was"
     for texts in ([short], [short, long]):
         batch = tokenizer(texts, return_tensors="pt", padding=True)
         assert torch.equal(model.generate(**batch, **GREEDY), module.generate(**batch, **GREEDY))

@@ -26,7 +26,8 @@ for _ in range(17):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("attempt", ["generate", "forward", "load"])
 def test_a_forked_child_is_told_to_use_spawn(model, accelerate, llama, attempt):
-    ids, fork = torch.tensor([[5]]), multiprocessing.get_context("fork")
+    ids = torch.tensor([[5]])
+    fork = multiprocessing.get_context("fork")
     attempts = {
         "generate": lambda: model.generate(ids),
         "forward": lambda: model(ids),

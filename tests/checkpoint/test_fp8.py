@@ -20,10 +20,12 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.3.w1.weight"
 def quantized(weight, block):
     """Returns the FP8 values, their scales, and the product of the two. A side of None spans the matrix."""
     *stack, rows, columns = weight.shape
-    height, width = block[0] or rows, block[1] or columns
+    height = block[0] or rows
+    width = block[1] or columns
     grid = (*stack, math.ceil(rows / height), math.ceil(columns / width))
     scales = 2.0 ** torch.randint(-9, -3, grid, generator=torch.Generator().manual_seed(0))
-    values, product = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
+    values = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+    product = torch.empty_like(weight)
     for *matrix, i, j in itertools.product(*map(range, grid)):
         area = (*matrix, slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width))
         values[area] = (weight[area] / scales[*matrix, i, j]).to(values.dtype)
@@ -111,7 +113,8 @@ def test_every_spelling_of_scales(save, load, tmp_path, suffix, form):
 
 def test_fp4_experts_in_an_fp8_checkpoint_are_unpacked(save, load, tmp_path):
     save(reference("mixtral", layers=1), (16, 16), [16, 16])
-    codes, scales = torch.randint(16, (96, 64)), torch.rand(96, 2) / 20
+    codes = torch.randint(16, (96, 64))
+    scales = torch.rand(96, 2) / 20
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8)
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * torch.where(codes < 8, 1, -1)
     product = torch.cat([values[:, :32] * scales[:, :1], values[:, 32:] * scales[:, 1:]], 1)

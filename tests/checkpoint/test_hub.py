@@ -55,7 +55,8 @@ def hub(folder, tmp_path, monkeypatch):
         server.hub = FakeHub()
         server.hub.publish("test/model", folder)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        address = f"http://127.0.0.1:{server.server_port}"
+        constants = huggingface_hub.constants
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
@@ -122,7 +123,8 @@ def adapted(hub, folder, tmp_path):
 def start(runtime, pipe, tmp_path, monkeypatch):
     """Starts a model through one of the entry points, and fails if that does not work."""
     options = LoadOptions(runtime=runtime, **SMALL_LIMITS)
-    rows, output = tmp_path / "rows.txt", tmp_path / "out.jsonl"
+    rows = tmp_path / "rows.txt"
+    output = tmp_path / "out.jsonl"
     rows.write_text("Hello\n")
     monkeypatch.setattr("gc.freeze", lambda: None)
 

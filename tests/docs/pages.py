@@ -49,12 +49,12 @@ class Page:
         return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", self.prose, re.MULTILINE | re.DOTALL)[1]
 
     def listed(self, heading):
-        """The names in the first column of a section's table."""
+        """Returns the names in the first column of a section's table."""
         return set(spans(" ".join(re.findall(r"^\|([^|]+)", self.section(heading), re.MULTILINE))))
 
 
 def spans(text):
-    """The inline code."""
+    """Returns the inline code."""
     return re.findall(r"`([^`]+)`", text)
 
 

@@ -33,8 +33,10 @@ OUTPUTS = {
 
 @pytest.fixture(scope="module")
 def url(chat_checkpoint):
-    options, settings = LoadOptions(**SMALL_LIMITS), Settings(port=0)
-    service, folder = Service(settings), str(chat_checkpoint)
+    options = LoadOptions(**SMALL_LIMITS)
+    settings = Settings(port=0)
+    service = Service(settings)
+    folder = str(chat_checkpoint)
     service.open(Model("small", loading.load_pretrained(folder, options), Tokenizer.load(folder, options), settings))
     with in_background(service) as url:
         yield url
@@ -72,7 +74,8 @@ def test_the_swap_in_the_readme_runs_as_it_is(capsys, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in MANUAL_PAGES if page.blocks("python")], ids=str)
 def test_the_blocks_of_a_page_run_in_order(page, run, tmp_path):
-    blocks, ids = page.blocks("python"), torch.tensor(prompts(4))
+    blocks = page.blocks("python")
+    ids = torch.tensor(prompts(4))
     (tmp_path / "prompts.txt").write_text("What is a TPU?\n")
     given = {
         "howto/migrate-from-0-2": {"input_ids": ids},

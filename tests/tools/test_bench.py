@@ -33,13 +33,16 @@ def test_the_check_at_load_is_not_timed_where_there_is_none(chat_checkpoint, cap
 
 
 def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
-    blueprint, config = model._loaded.blueprint, llama.config
+    blueprint = model._loaded.blueprint
+    config = llama.config
     matrices = sum(x.numel() for x in llama.model.layers.parameters() if x.ndim == 2)
     a_key = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
-    multiplying, reading = Ceilings(blueprint, Rates(1e30, 1)), Ceilings(blueprint, Rates(1, 1e30))
+    multiplying = Ceilings(blueprint, Rates(1e30, 1))
+    reading = Ceilings(blueprint, Rates(1, 1e30))
     requests = RequestSet((5, 3), (1, 4))  # the last tokens are drawn, but never run
     assert multiplying.generation(requests) == pytest.approx(5 / (2 * matrices * (5 + 6) + a_key * (15 + 21)))
-    weights, per_token = blueprint.parts.step_bytes(1), blueprint.memory.per_token
+    weights = blueprint.parts.step_bytes(1)
+    per_token = blueprint.memory.per_token
     assert reading.generation(requests) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
     assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
 
