@@ -8,7 +8,7 @@ from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.loading.blueprint import Blueprint
 from optimum_tpu.tools.bench.device import Rates
-from optimum_tpu.tools.bench.jobs import Job
+from optimum_tpu.tools.bench.request_sets import RequestSet
 
 
 class Ceilings:
@@ -24,10 +24,10 @@ class Ceilings:
             flops += count * 2.0 * layer.heads * (layer.key_size + layer.value_size) * seen
         self._flops = flops.cumsum()  # of a sequence of each length
 
-    def generation(self, job: Job) -> float:
+    def generation(self, requests: RequestSet) -> float:
         """Returns the ceiling if one step takes all the prompts, and each later one a token of each sequence left."""
-        prompts = np.array(job.prompts)
-        outputs = np.array(job.outputs)
+        prompts = np.array(requests.prompts)
+        outputs = np.array(requests.outputs)
         lengths = (prompts[outputs > step] + step for step in range(1, outputs.max()))
         prefill = self._seconds(np.zeros_like(prompts), prompts)
         decode = sum(self._seconds(x - 1, x) for x in lengths)
