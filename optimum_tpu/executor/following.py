@@ -53,7 +53,7 @@ class LeadingPrograms(Programs):
 
 def follow(programs: Programs, hosts: Hosts) -> NoReturn:
     """Repeats the first host's calls. Raises SystemExit(0) when its process ends, and DeviceError if a host is lost."""
-    logger.info("Host %d of %d follows %s", hosts.seat.index, hosts.seat.count, hosts.seat.first_host)
+    logger.info("Host %d of %d follows %s", hosts.rank.index, hosts.rank.count, hosts.rank.first_host)
     while True:
         ((call, uploads),) = hosts.receive()
         try:

@@ -8,7 +8,7 @@ from importlib import metadata
 from optimum_tpu.errors import DeviceError, UnsupportedError
 from optimum_tpu.forks import refuse_a_fork
 from optimum_tpu.runtimes import hardware
-from optimum_tpu.runtimes.hosts import Hosts, Seat
+from optimum_tpu.runtimes.hosts import Hosts, Rank
 from optimum_tpu.runtimes.protocol import Runtime
 
 _TORCH_XLA_NEEDS = {"torch_xla": (2, 9), "torch": (2, 9), "jax": (0, 7, 1)}
@@ -35,7 +35,7 @@ def open_runtime(name: str | None, devices: int | None) -> Runtime:
 def open_hosts(name: str | None) -> Hosts | None:
     """Waits for the other hosts of the slice. Returns None if there is only this one."""
     if (name or default_runtime()) == "torch_xla":
-        if Seat.from_environment():
+        if Rank.from_environment():
             raise UnsupportedError('the torch_xla runtime does not run on several hosts: use runtime="jax"')
         return None
     open_runtime(name, None)

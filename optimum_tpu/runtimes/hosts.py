@@ -31,7 +31,7 @@ class Message(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rank:
     """This process's place among the hosts."""
 
     coordinator: str  # the first host's address and port
@@ -39,7 +39,7 @@ class Seat:
     index: int
 
     @classmethod
-    def from_environment(cls) -> "Seat | None":
+    def from_environment(cls) -> "Rank | None":
         values = [os.environ.get(name, "") for name in VARIABLES]
         if not any(values):
             return None
@@ -62,9 +62,9 @@ class Seat:
 class Hosts:
     """The first host is connected to each follower, and a follower to the first alone. Messages keep their order."""
 
-    def __init__(self, seat: Seat, peers: Mapping[int, socket.socket]) -> None:
-        self.seat = seat
-        self.leads = seat.index == 0
+    def __init__(self, rank: Rank, peers: Mapping[int, socket.socket]) -> None:
+        self.rank = rank
+        self.leads = rank.index == 0
         self.has_model = False
         self._left = False
         self._sockets = list(peers.values())
@@ -111,7 +111,7 @@ class Hosts:
 
     def fail(self, cause: str) -> DeviceError:
         """Ends the process shortly: nothing can interrupt a device that waits for a lost host."""
-        error = DeviceError(f"{cause}, so host {self.seat.index} stops: start the command again on every host")
+        error = DeviceError(f"{cause}, so host {self.rank.index} stops: start the command again on every host")
         with self._failing:
             if self._failure:
                 return error

@@ -54,7 +54,7 @@ def devices(runtime: Runtime, hosts: Hosts | None) -> Finding:
     free_gib = runtime.free_bytes() / 2**30
     text = f"{runtime.devices} × {runtime.device_kind} ({runtime.name}), {free_gib:.2f} GiB free each"
     if hosts:
-        text += f"; this is host {hosts.seat.index} of {hosts.seat.count}"
+        text += f"; this is host {hosts.rank.index} of {hosts.rank.count}"
     if runtime.platform != "tpu" and hardware.tpu_chips():
         return Finding("devices", f"{text}; the TPU is not used", "warning")
     return Finding("devices", text)

@@ -184,7 +184,7 @@ def test_hosts_use_kept_verdicts_only_if_all_have_them(unchecked, lacking, monke
     layers = kernel_layers(blueprint.parts.layers)
 
     def check(runtime, host):
-        disks.verdict = None if host.seat.index == lacking else Verdict("TPU kernel", "attention", "TPU", "was wrong")
+        disks.verdict = None if host.rank.index == lacking else Verdict("TPU kernel", "attention", "TPU", "was wrong")
         return kernel_check.check_kernels(layers, runtime, blueprint.limits, host)[layers[0]].problem
 
     monkeypatch.setattr(verdicts, "kept", lambda key: disks.verdict)

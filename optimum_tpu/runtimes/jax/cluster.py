@@ -16,7 +16,7 @@ import numpy as np
 from jax._src.distributed import global_state
 
 from optimum_tpu.errors import DeviceError
-from optimum_tpu.runtimes.hosts import Hosts, Seat
+from optimum_tpu.runtimes.hosts import Hosts, Rank
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
 
 JOIN_SECONDS = 300
@@ -24,15 +24,15 @@ HEARTBEAT_SECONDS = 30  # after which JAX ends every process, if a host has vani
 logger = logging.getLogger(__name__)
 
 
-def initialize(seat: Seat | None) -> None:
-    """Starts `jax.distributed`. With no seat, JAX asks the TPU VM's environment and metadata, even once it is open."""
+def initialize(rank: Rank | None) -> None:
+    """Starts `jax.distributed`. With no rank, JAX asks the TPU VM's environment and metadata, even once it is open."""
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     settings: dict[str, Any] = {"initialization_timeout": JOIN_SECONDS, "heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
     logger.info("Waiting up to %d s for the other hosts", JOIN_SECONDS)
     try:
-        if seat:
-            settings |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": seat.coordinator}
-            jax.distributed.initialize(seat.coordinator, seat.count, seat.index, **settings)
+        if rank:
+            settings |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": rank.coordinator}
+            jax.distributed.initialize(rank.coordinator, rank.count, rank.index, **settings)
         else:
             global_state.initialize(**settings)
     except (RuntimeError, ValueError, OSError) as error:
@@ -41,26 +41,26 @@ def initialize(seat: Seat | None) -> None:
 
 def connect() -> Hosts:
     """Connects the followers to the first host. They learn its port and their passwords from JAX's store."""
-    seat = Seat(global_state.coordinator_address or "", global_state.num_processes, global_state.process_id)
+    rank = Rank(global_state.coordinator_address or "", global_state.num_processes, global_state.process_id)
     try:
-        hosts = Hosts(seat, {0: _connect_to_leader(seat)} if seat.index else _accept_followers(seat))
+        hosts = Hosts(rank, {0: _connect_to_leader(rank)} if rank.index else _accept_followers(rank))
     except (OSError, jax.errors.JaxRuntimeError) as error:
         raise DeviceError(
-            f"host {seat.index} cannot connect to the others through {seat.first_host}: {error}"
+            f"host {rank.index} cannot connect to the others through {rank.first_host}: {error}"
         ) from error
     atexit.register(hosts.leave)  # before JAX's own handler, which waits for every host
     return hosts
 
 
-def _accept_followers(seat: Seat) -> dict[int, socket.socket]:
-    family, *_, address = socket.getaddrinfo(seat.first_host, 0, type=socket.SOCK_STREAM)[0]
-    passwords = [secrets.token_hex() for _ in range(seat.count)]
+def _accept_followers(rank: Rank) -> dict[int, socket.socket]:
+    family, *_, address = socket.getaddrinfo(rank.first_host, 0, type=socket.SOCK_STREAM)[0]
+    passwords = [secrets.token_hex() for _ in range(rank.count)]
     peers: dict[int, socket.socket] = {}
     with socket.create_server(address, family=family) as listener:
         listener.settimeout(JOIN_SECONDS)
         store: Any = global_state.client
         store.key_value_set(__name__, json.dumps([listener.getsockname()[1], passwords]))
-        while len(peers) < seat.count - 1:
+        while len(peers) < rank.count - 1:
             peer, _ = listener.accept()
             peer.settimeout(HEARTBEAT_SECONDS)
             with suppress(OSError, ValueError):  # a stranger, whose connection is dropped
@@ -69,11 +69,11 @@ def _accept_followers(seat: Seat) -> dict[int, socket.socket]:
     return peers
 
 
-def _connect_to_leader(seat: Seat) -> socket.socket:
+def _connect_to_leader(rank: Rank) -> socket.socket:
     store: Any = global_state.client
     port, passwords = json.loads(store.blocking_key_value_get(__name__, JOIN_SECONDS * 1000))
-    peer = socket.create_connection((seat.first_host, port), JOIN_SECONDS)
-    peer.sendall(passwords[seat.index].encode())
+    peer = socket.create_connection((rank.first_host, port), JOIN_SECONDS)
+    peer.sendall(passwords[rank.index].encode())
     return peer
 
 

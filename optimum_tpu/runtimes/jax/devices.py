@@ -8,7 +8,7 @@ import jax
 
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.runtimes import hardware
-from optimum_tpu.runtimes.hosts import Hosts, Seat
+from optimum_tpu.runtimes.hosts import Hosts, Rank
 from optimum_tpu.runtimes.jax import cluster
 from optimum_tpu.runtimes.jax.program_cache import keep_programs, keep_programs_on_every_host
 from optimum_tpu.runtimes.jax.runtime import JaxRuntime, mesh_of
@@ -39,8 +39,8 @@ def open_jax(count: int | None) -> JaxRuntime:
 @cache
 def join_hosts() -> Hosts | None:
     """Connects to the other hosts, if there are any. They are looked for only once an open TPU has said so."""
-    if (seat := Seat.from_environment()) and not jax.distributed.is_initialized():
-        cluster.initialize(seat)
+    if (rank := Rank.from_environment()) and not jax.distributed.is_initialized():
+        cluster.initialize(rank)
     if len({device.process_index for device in _devices()}) == 1:
         return None
     if not jax.distributed.is_initialized():

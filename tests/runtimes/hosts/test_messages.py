@@ -9,7 +9,7 @@ import torch
 
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.loading import agreement
-from optimum_tpu.runtimes.hosts import VARIABLES, Hosts, Seat
+from optimum_tpu.runtimes.hosts import VARIABLES, Hosts, Rank
 from tests.runtimes.hosts.threads import on_each, three_hosts
 
 
@@ -83,4 +83,4 @@ def test_an_incomplete_seat_is_refused_by_name(monkeypatch, values):
     for name, value in zip(VARIABLES, values):
         monkeypatch.setenv(name, value)
     with pytest.raises(InvalidInputError, match="OPTIMUM_TPU_HOST"):
-        Seat.from_environment()
+        Rank.from_environment()

@@ -61,8 +61,8 @@ def start(tmp_path, runtime):
             port = probe.getsockname()[1]
         started = []
         for index, arguments in enumerate(commands):
-            seat = {"COORDINATOR": f"127.0.0.1:{port}", "HOSTS": len(commands), "HOST": index}
-            variables = {f"OPTIMUM_TPU_{name}": str(value) for name, value in seat.items() if len(commands) > 1}
+            rank = {"COORDINATOR": f"127.0.0.1:{port}", "HOSTS": len(commands), "HOST": index}
+            variables = {f"OPTIMUM_TPU_{name}": str(value) for name, value in rank.items() if len(commands) > 1}
             variables |= {"OPTIMUM_TPU_CACHE": str(tmp_path / f"cache{index}")} if own_caches else {}
             log = tmp_path / f"{index}-of-{len(commands)}.log"
             started.append(Host(stack, log, arguments, JAX_NUM_CPU_DEVICES=str(4 // len(commands)), **variables))
