@@ -11,7 +11,8 @@ from typing import Any
 from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint import lora
-from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
+from optimum_tpu.checkpoint.failures import explained
+from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions

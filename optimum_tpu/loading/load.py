@@ -11,8 +11,9 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.dynamic_module_utils import get_cached_module_file
 
 from optimum_tpu.checkpoint import lora
+from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
+from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits

@@ -9,7 +9,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from optimum_tpu.checkpoint.hub import CONFIG, Repository, explained
+from optimum_tpu.checkpoint.failures import explained
+from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base, read_config
 from optimum_tpu.options import LoadOptions

@@ -135,7 +135,7 @@ def start(runtime, pipe, tmp_path, monkeypatch):
         elif entry == "serve":
             served = launch._load(model_id, options, Settings(skip_warmup=True))
             with closing(served.engine):
-                assert served.tokenizer.has_chat_template and served.eos == set(EOS) and served.commit
+                assert served.tokenizer.has_chat_template and served.eos_token_ids == set(EOS) and served.commit
         elif entry == "generate":
             assert main(["generate", *flags]) == 0
         elif entry == "batch":

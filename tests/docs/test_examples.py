@@ -12,9 +12,9 @@ from optimum_tpu.loading import load as loading
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.server.launch import in_background
+from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.model import Model
 from optimum_tpu.text.tokenizer import Tokenizer
 from tests.docs.pages import MANUAL_PAGES, README, ROOT
 from tests.models import SMALL_LIMITS, prompts, reference
@@ -37,7 +37,9 @@ def url(chat_checkpoint):
     settings = Settings(port=0)
     service = Service(settings)
     folder = str(chat_checkpoint)
-    service.open(Model("small", loading.load_pretrained(folder, options), Tokenizer.load(folder, options), settings))
+    service.open(
+        ServedModel("small", loading.load_pretrained(folder, options), Tokenizer.load(folder, options), settings)
+    )
     with in_background(service) as url:
         yield url
 
