@@ -21,7 +21,8 @@ def precision(x: Array) -> lax.Precision | None:
 def linear(platform: Platform, x: Array, weight: Array, dtype: np.dtype) -> Array:
     """Multiplies x `[..., in]` by weight `[out, in]`, which may be int8."""
     rows = x.reshape(-1, x.shape[-1])
-    if platform == "gpu" and len(rows) == 1 and weight.dtype == x.dtype:  # a reduction reads faster than a product
+    if platform == "gpu" and len(rows) == 1 and weight.dtype == x.dtype:
+        # On an H100 a multiply-and-sum reads the weight faster than any product does. On a CPU it is slower.
         out = (weight.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1).astype(dtype)
     elif platform != "cpu":
         out = lax.dot_general(rows, weight.astype(x.dtype), _CONTRACT, precision(x), dtype)

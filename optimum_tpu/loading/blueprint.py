@@ -39,7 +39,7 @@ def stated_dtype(config: Any) -> torch.dtype:
 def choose_dtype(config: Any, options: LoadOptions, platform: Platform) -> torch.dtype:
     if options.dtype not in (None, "auto"):
         dtype = getattr(torch, str(options.dtype))
-    elif platform == "cpu":  # where XLA's 16-bit arithmetic is slower than float32
+    elif platform == "cpu":  # where 16 bits speed up a batch, but not one sequence
         dtype = torch.float32
     else:
         dtype = stated_dtype(config)

@@ -20,13 +20,15 @@ class _Defaults:
     max_batch_size: int
     page_size: int
     cache_tokens: int | None = None
-    search_bits: int = 1  # a GPU tries several thresholds in one read of the scores, where a CPU makes a copy for each
+    search_bits: int = 1
 
 
 _DEFAULTS = {
-    "cpu": _Defaults(1, 512, 32, 16, cache_tokens=16384),
-    "gpu": _Defaults(1, 2048, 256, 64, search_bits=2),
-    "tpu": _Defaults(16, 2048, 256, 128),
+    "cpu": _Defaults(min_step_tokens=1, max_step_tokens=512, max_batch_size=32, page_size=16, cache_tokens=16384),
+    # On an H100, larger steps prefill no faster. A GPU tries several of the sampler's thresholds in one read of the
+    # scores, where a CPU makes a copy for each; two bits a pass are faster there than one or three.
+    "gpu": _Defaults(min_step_tokens=1, max_step_tokens=2048, max_batch_size=256, page_size=64, search_bits=2),
+    "tpu": _Defaults(min_step_tokens=16, max_step_tokens=2048, max_batch_size=256, page_size=128),
 }
 _LARGEST_PAGE = 256
 _MOST_PAGES = 512  # for one sequence, before pages are made larger

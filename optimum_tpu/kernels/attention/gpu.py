@@ -135,6 +135,7 @@ def attend(
     row_bytes = pl.next_power_of_2(max(layer.key_size, layer.value_size)) * q.dtype.itemsize
     decoding = tokens <= len(batch.lengths)
     # Blocks are small enough for several to share a multiprocessor, so that one's softmax overlaps another's products.
+    # Their sizes were tuned on an H100.
     block_rows = _FEW_ROWS if decoding else min(64, max(_FEW_ROWS, 32768 // row_bytes))
     span = max(1, block_rows // pl.next_power_of_2(layer.heads // layer.kv_heads))
     keys = min(page_size, 128 if tokens > 1 else 64, max(16, (32768 if decoding else 8192) // row_bytes))

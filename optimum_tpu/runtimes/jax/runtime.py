@@ -76,7 +76,8 @@ class JaxRuntime:
     def compile(self, graph: Graph, autotune: bool = True) -> Program:
         if self.platform != "gpu":
             return self.lowered(graph).compile()
-        # Or a profile would show a GPU without its CUDA graphs, and waiting for the host.
+        # XLA launches a step as a CUDA graph, without which a small model loses a third of its rate. It would
+        # switch that off for a profile, which would then show a GPU that waits for the host.
         options: dict[str, Any] = {"xla_enable_command_buffers_during_profiling": True}
         if not autotune:
             options["xla_gpu_autotune_level"] = 0
