@@ -129,7 +129,7 @@ def test_each_device_holds_its_share(accelerate, runtime):
     for model in models:
         model(torch.tensor(prompts(8)))
         arrays = model._loaded.engine.executor.programs.arrays
-        for kind in ("parameter", "cache"):
+        for kind in ("weight", "cache"):
             shards = [x.addressable_shards for name, x in arrays.items() if name.startswith(kind)]
             held.append([sum(shard.data.nbytes for shard in own) for own in zip(*shards)])
     (weights,), (cache,), weight_shares, cache_shares = held
