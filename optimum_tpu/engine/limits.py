@@ -1,5 +1,6 @@
 """The sizes that are fixed at load, and the few shapes that follow from them."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,10 +56,10 @@ class Limits:
         return _ladder(self.devices, 4, self.max_batch_size)
 
     def token_bucket(self, tokens: int) -> int:
-        return next(bucket for bucket in self.token_buckets if bucket >= tokens)
+        return self.token_buckets[bisect_left(self.token_buckets, tokens)]
 
     def row_bucket(self, rows: int) -> int:
-        return next(bucket for bucket in self.row_buckets if bucket >= rows)
+        return self.row_buckets[bisect_left(self.row_buckets, rows)]
 
     def check(self, request: Request) -> None:
         """Refuses what could never be served. XLA would clamp a bad token id without a word."""

@@ -43,7 +43,8 @@ def packed_size(limits: Limits, bucket: int) -> int:
 
 
 def _view(packed: np.ndarray, field: Field) -> np.ndarray:
-    return packed[field.start : field.stop].reshape(field.shape)
+    start, stop, shape = field
+    return packed[start:stop].reshape(shape) if len(shape) > 1 else packed[start:stop]
 
 
 def unpack(packed: Any, limits: Limits, bucket: int, cut: Callable[[Any, Field], Any] = _view) -> tuple[Tokens, Batch]:
@@ -58,8 +59,8 @@ def pack(step: Step, limits: Limits, bucket: int, drawn_rows: Mapping[Sequence, 
     packed = np.zeros(packed_size(limits, bucket), np.int32)
     tokens, batch = unpack(packed, limits, bucket)
     _fill_tokens(tokens, step, drawn_rows)
-    for row, pages in zip(batch.table, step.pages):
-        row[: len(pages)] = pages
+    for index, pages in enumerate(step.pages):
+        batch.table[index, : len(pages)] = pages
     starts = np.array([chunk.start for chunk in step.chunks])
     stops = np.array([chunk.stop for chunk in step.chunks])
     batch.fill(starts, stops, limits.page_size, limits.pages)
@@ -73,15 +74,10 @@ def pack(step: Step, limits: Limits, bucket: int, drawn_rows: Mapping[Sequence, 
 
 def _fill_tokens(tokens: Tokens, step: Step, drawn_rows: Mapping[Sequence, int]) -> None:
     ids: list[int] = []
-    pending_places = []
-    pending_rows = []
     for sequence, start, stop, _ in step.chunks:
         ids += sequence.tokens[start:stop]
         if stop > len(sequence.tokens):
-            pending_places.append(len(ids))
-            pending_rows.append(drawn_rows[sequence])
+            tokens.is_pending[len(ids)] = 1
+            tokens.pending_rows[len(ids)] = drawn_rows[sequence]
             ids.append(0)
     tokens.ids[: len(ids)] = ids
-    places = np.array(pending_places, np.intp)
-    tokens.is_pending[places] = 1
-    tokens.pending_rows[places] = pending_rows

@@ -55,7 +55,7 @@ class Batch(NamedTuple):
         count = len(starts)
         sizes = stops - starts
         ends = sizes.cumsum()  # of the chunks, among the step's tokens
-        tokens = ends[-1]
+        tokens = int(ends[-1])
         owners = np.arange(count).repeat(sizes)
         positions = np.arange(tokens) + (stops - ends)[owners]
         only_decodes_so_far = ends == np.arange(1, count + 1)
@@ -66,6 +66,6 @@ class Batch(NamedTuple):
         self.starts[count + 1 :] = tokens
         self.lengths[:count] = stops
         self.count[0] = count
-        self.decodes[0] = only_decodes_so_far.sum()
+        self.decodes[0] = np.count_nonzero(only_decodes_so_far)
         self.pages[:tokens] = self.table[owners, positions // page_size]
         self.pages[tokens:] = pages
