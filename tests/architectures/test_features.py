@@ -10,7 +10,7 @@ from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.tools.bench.shapes import shape_config
-from tests.models import REAL_MODELS, logit_error, padded, prompts, reference, small_config
+from tests.models import REAL_MODELS, VOCABULARY, logit_error, padded, prompts, reference, small_config
 from tests.tpu_path.audit import blueprint_for
 
 ONE_BUCKET = {"max_step_tokens": 4}
@@ -44,6 +44,22 @@ def test_a_tied_embedding_and_experts_padded_as_for_a_tpu_give_the_same_logits(a
     model = accelerate(module, **ONE_BUCKET)
     assert logit_error(model, module, LENGTHS) < 1e-5
     assert [x.shape for x in model._loaded.blueprint.parts.weights.values() if x.shape[0] == 224] == [(224, 256)]
+
+
+class Remapped(torch.nn.Module):
+    def __init__(self, embedding):
+        super().__init__()
+        self.embedding = embedding
+        self.register_buffer("table", torch.arange(2 * VOCABULARY).flip(0).view(2, -1) // 2)
+
+    def forward(self, ids):
+        return self.embedding(self.table.T[:, 1][ids])
+
+
+def test_a_buffer_of_64_bit_integers_can_be_sliced_and_indexed(accelerate):
+    module = reference("llama", layers=1)
+    module.model.embed_tokens = Remapped(module.model.embed_tokens)
+    assert logit_error(accelerate(module, **ONE_BUCKET), module, LENGTHS) < 1e-5
 
 
 def rounded(module):

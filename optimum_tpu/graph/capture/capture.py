@@ -24,17 +24,15 @@ def capture(module: Any) -> Graph:
     their positions; and nothing else may tell one token from another. So any tokens can share a step.
     """
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    weights = [
-        Node(Op.WEIGHT, (), TensorType(tuple(x.shape), x.dtype), Weight(name, trained=isinstance(x, nn.Parameter)))
-        for name, x in tensors.items()
-    ]
+    weights = [_weight(name, x) for name, x in tensors.items()]
     tokens = b.placeholder("tokens", (1,), torch.int32, token_dim=0)
     positions = b.placeholder("positions", (1,), torch.int32, token_dim=0)
 
     def forward(ids: Tensor, *values: Tensor) -> Tensor:
         ids = ids.long().unsqueeze(0)
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
-        return torch.func.functional_call(module, dict(zip(tensors, values)), (), arguments).logits[0]
+        own_types = {name: value.to(x.dtype) for (name, x), value in zip(tensors.items(), values)}
+        return torch.func.functional_call(module, own_types, (), arguments).logits[0]
 
     try:
         with rotary.pinned(module):
@@ -42,15 +40,15 @@ def capture(module: Any) -> Graph:
     except Exception as error:
         raise refusal(module, error) from error
     graph = Graph((tokens, positions), traced.outputs)
-    graph = graph.rewrite(_narrow_weight).rewrite(lambda node: _read_positions(node, positions)).deduplicated()
+    graph = graph.rewrite(lambda node: _read_positions(node, positions)).deduplicated()
     if not graph.find(Op.MIX):
         raise refusal(module, UnsupportedError("it has no attention layer"))
     return graph
 
 
-def _narrow_weight(node: Node) -> Node:
-    """Gives a 64-bit buffer the 32 bits that its readers were traced with."""
-    return node.replacing(node.type.to(torch.int32)) if node.op is Op.WEIGHT and node.dtype == torch.int64 else node
+def _weight(name: str, x: Tensor) -> Node:
+    dtype = torch.int32 if x.dtype == torch.int64 else x.dtype  # a TPU has no 64-bit arithmetic
+    return Node(Op.WEIGHT, (), TensorType(tuple(x.shape), dtype), Weight(name, trained=isinstance(x, nn.Parameter)))
 
 
 def _read_positions(node: Node, positions: Node) -> Node:
