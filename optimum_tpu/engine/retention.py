@@ -43,7 +43,7 @@ class Group(ABC):
     def _find(self, sequence: Sequence, length: int) -> int | None:
         return self.pool.find(self._key(sequence, length))
 
-    def _will_return(self, sequence: Sequence) -> bool:
+    def _keeps_partial_page(self, sequence: Sequence) -> bool:
         """Tells whether to keep a sequence's state from inside a page.
 
         Whoever asks for logits is running a decode loop of their own, and will be back with one more token.
@@ -97,7 +97,7 @@ class PageGroup(Group):
 
     def release(self, sequence: Sequence) -> None:
         pages = self.tables.pop(sequence)
-        if self._will_return(sequence):
+        if self._keeps_partial_page(sequence):
             self.pool.remember(pages[sequence.computed // self.page_size], self._key(sequence, sequence.computed))
         self.pool.release(pages)
 
@@ -136,7 +136,8 @@ class SlotGroup(Group):
 
     def chunk_stop(self, sequence: Sequence, stop: int) -> int:
         """Returns where to end a chunk that could run to `stop`: on its last page boundary, for a snapshot."""
-        boundary = round_down(stop, self.page_size)
+        reusable = min(stop, len(sequence.tokens) - 1)  # the same prompt again must run its last token itself
+        boundary = round_down(reusable, self.page_size)
         return boundary if boundary > sequence.computed else stop
 
     def advance(self, chunks: list[Chunk]) -> Slots:
@@ -157,6 +158,6 @@ class SlotGroup(Group):
     def release(self, sequence: Sequence) -> None:
         if (slot := self.slots.pop(sequence, None)) is None:
             return
-        if self._will_return(sequence):
+        if self._keeps_partial_page(sequence):
             self.pool.remember(slot, self._key(sequence, sequence.computed))
         self.pool.release([slot])

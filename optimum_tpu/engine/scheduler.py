@@ -14,7 +14,7 @@ class Scheduler:
         self.limits = limits
         self.cache = CacheManager(limits)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences precede those in prefill
+        self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences precede the one in prefill
         self.prefix_hit_tokens = 0
         self.preemptions = 0
         self._free_batch_indices = list(range(limits.max_batch_size))
@@ -37,7 +37,11 @@ class Scheduler:
             if budget and sequence in self.running and (chunk := self._next_chunk(sequence, budget)):
                 chunks.append(chunk)
                 budget -= chunk.stop - chunk.start
-        while budget and self.preemptions == preemptions and (newcomer := self._admit_next()):
+        while budget and self.preemptions == preemptions:
+            # Behind an unfinished prompt, a newcomer would wait to decode, and take pages that the prompt needs.
+            in_prefill = bool(chunks) and not chunks[-1].is_last
+            if in_prefill or not (newcomer := self._admit_next()):
+                break
             chunk = self._next_chunk(newcomer, budget)
             assert chunk, "a sequence is admitted only if it has room"
             chunks.append(chunk)

@@ -154,3 +154,34 @@ def test_a_decode_loop_that_asks_for_logits_runs_each_token_once(with_slots):
 def test_the_engine_imports_neither_torch_nor_jax():
     code = "import sys, optimum_tpu.engine.engine; sys.exit(bool({'torch', 'jax'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def run_with_slots(requests, pages):
+    """Returns the engine, and the size of each sequence's chunk in each step."""
+    executor = DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, pages, has_sequence_state=True)))
+    steps, forward = [], executor.forward
+    executor.forward = lambda step: (
+        steps.append({x.sequence.index: x.stop - x.start for x in step.chunks}),
+        forward(step),
+    )
+    engine = Engine(executor)
+    for batch in requests:
+        list(engine.stream(batch))
+    engine.close()
+    return engine, steps
+
+
+def test_a_prompt_that_stops_for_a_snapshot_holds_up_no_decoding():
+    _, steps = run_with_slots([[Request([1], 2), Request([2] * 60, 2), Request([3], 10)]], pages=32)
+    running = [i for i, step in enumerate(steps) if 2 in step]
+    assert running == list(range(running[0], running[0] + 10))
+
+
+def test_a_prompt_that_stops_for_a_snapshot_keeps_its_room():
+    engine, _ = run_with_slots([[Request([1] * 10, 1), Request([2] * 5, 1)]], pages=4)
+    assert engine.stats().preemptions == 0
+
+
+def test_a_prompt_of_whole_pages_finds_a_snapshot_the_second_time():
+    engine, _ = run_with_slots([[Request([1] * 16, 1)]] * 2, pages=16)
+    assert engine.stats().prefix_hit_tokens == 12
