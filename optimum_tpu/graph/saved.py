@@ -1,7 +1,7 @@
 """Keeps traced graphs on disk as JSON, since tracing a large model takes longer than loading it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import transformers
 
 from optimum_tpu import disk_cache
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.mixing import MixingLayer
 from optimum_tpu.graph.ops import SIGNATURES, Op
 from optimum_tpu.graph.tensors import TensorType, dtype_name
 
@@ -74,9 +73,14 @@ def _load_settings(op: Op, saved: list | None) -> Any:
     if saved is None:
         return None
     class_name, values = saved
-    classes: list[type] = [SIGNATURES[op].settings, *MixingLayer.__subclasses__()]
-    settings_class = next(x for x in classes if x.__name__ == class_name)
+    settings_class = next(x for x in _with_subclasses(SIGNATURES[op].settings) if x.__name__ == class_name)
     return settings_class(**{name: _load_value(x) for name, x in values.items()})
+
+
+def _with_subclasses(base: type) -> Iterator[type]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from _with_subclasses(subclass)
 
 
 def _load_value(value: Any) -> Any:

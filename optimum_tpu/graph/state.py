@@ -34,6 +34,7 @@ class StateSpec:
 
     retention: Retention
     arrays: tuple[ArraySpec, ...]
+    layout: str = ""  # tells apart kernels that fill arrays of one shape in different ways, and so cannot share them
 
     @property
     def entry_bytes(self) -> int:

@@ -47,7 +47,7 @@ class PagedAttention:
     def state(self, layer: Attention) -> StateSpec:
         # On a CPU, XLA would convert all of a 16-bit cache to float32 and back for every write.
         dtype = torch.float32 if self.target.platform == "cpu" else layer.dtype
-        return StateSpec(AllTokens(), (ArraySpec(self.path.row_shape(layer), dtype),))
+        return StateSpec(AllTokens(), (ArraySpec(self.path.row_shape(layer), dtype),), layout=self.name)
 
     def apply(self, layer: Attention, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:
         (cache,) = state
