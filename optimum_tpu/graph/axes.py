@@ -62,7 +62,8 @@ def reshaped_part(node: Node, dim: int, indices: np.ndarray) -> tuple[int, np.nd
     Returns its dimension and its indices, or None if there is no such part.
     """
     x = node.input("x")
-    source, target = _long_shape(x), _long_shape(node)
+    source = _long_shape(x)
+    target = _long_shape(node)
     outer = prod(target[:dim])
     found = max((d for d in range(len(source)) if outer % prod(source[:d]) == 0), default=None)
     if found is None or found == x.token_dim:

@@ -9,7 +9,10 @@ from optimum_tpu.graph.ops import POINTWISE, REDUCTIONS, Op
 
 def evaluate(node: Node, *inputs: Tensor, device: torch.device | str = "cpu") -> Tensor:
     """Computes any operator but kernels, collectives and the leaves that someone else must supply."""
-    op, shape, dtype, settings = node.op, node.shape, node.dtype, node.settings
+    op = node.op
+    shape = node.shape
+    dtype = node.dtype
+    settings = node.settings
     if op in POINTWISE:
         return getattr(torch, op.value)(*inputs)
     if op in REDUCTIONS:

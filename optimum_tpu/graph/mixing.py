@@ -40,7 +40,10 @@ class MixingLayer(ABC):
 
 @dataclass(frozen=True)
 class Attention(MixingLayer):
-    """q `[T, heads, key_size]`, k `[T, kv_heads, key_size]` and v `[T, kv_heads, value_size]`, and sinks `[heads]`."""
+    """Causal attention.
+
+    It takes q `[T, heads, key_size]`, k `[T, kv_heads, key_size]`, v `[T, kv_heads, value_size]` and sinks `[heads]`.
+    """
 
     heads: int
     kv_heads: int

@@ -5,7 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_PCI_DEVICES, _PROCESSES = Path("/sys/bus/pci/devices"), Path("/proc")
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_PROCESSES = Path("/proc")
 _GOOGLE = "0x1ae0"
 _TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 _TPU_FILE = re.compile(r"/dev/(accel|vfio/)\d+")

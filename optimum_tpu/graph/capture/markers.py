@@ -52,7 +52,7 @@ def mask(empty: Tensor, blocks: Tensor | None, window: int | None, chunk: int | 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    """q `[T, heads, D]`, k `[T, kv_heads, D]`, v `[T, kv_heads, Dv]` and sinks `[heads]` give `[T, heads, Dv]`."""
+    """Marks an `Attention` layer, whose docstring has the shapes. The result is `[T, heads, value_size]`."""
     return q.new_empty(q.shape[0], q.shape[1], v.shape[2])
 
 

@@ -86,6 +86,7 @@ def with_state(layers: Graph, state_of: StateOf, before: list[Arrays], batch: Ba
 
 def real_tokens(batch: Batch) -> Node:
     """Returns `[T]`, which is False for padding."""
-    (tokens,), (sequences,) = batch.positions.shape, batch.lengths.shape
+    (tokens,) = batch.positions.shape
+    (sequences,) = batch.lengths.shape
     real_count = b.narrow(batch.starts, 0, sequences, sequences + 1)
     return b.pointwise(Op.LT, b.arange(tokens), real_count)

@@ -32,7 +32,7 @@ _VMEM_LIMIT = 0.875  # that the compiler may use
 
 
 @dataclass(frozen=True)
-class _Slots:
+class _HeadSlots:
     count: int
     together: int  # in one of the kernel's blocks
     heads: int  # in each slot
@@ -40,7 +40,7 @@ class _Slots:
     head_size: int  # padded
 
     @classmethod
-    def of(cls, layer: Attention) -> "_Slots":
+    def of(cls, layer: Attention) -> "_HeadSlots":
         size = max(layer.key_size, layer.value_size)
         group = layer.heads // layer.kv_heads
         heads = 2 if size <= LANES // 2 and layer.kv_heads > 1 else 1
@@ -63,11 +63,11 @@ def serves(layer: Attention) -> bool:
 
 
 def row_shape(layer: Attention) -> tuple[int, ...]:
-    slots = _Slots.of(layer)
+    slots = _HeadSlots.of(layer)
     return (2 * slots.count, slots.heads * slots.head_size)
 
 
-def _padded(x: Array, slots: _Slots) -> Array:
+def _padded(x: Array, slots: _HeadSlots) -> Array:
     """Turns `[T, kv_heads, ..., D]` into `[T, slots, heads in each, ..., head size]`."""
     padding = [(0, 0)] * x.ndim
     padding[1] = (0, slots.count * slots.heads - x.shape[1])
@@ -77,7 +77,7 @@ def _padded(x: Array, slots: _Slots) -> Array:
 
 
 def rows(k: Array, v: Array, layer: Attention) -> Array:
-    slots = _Slots.of(layer)
+    slots = _HeadSlots.of(layer)
     return jnp.stack([_padded(k, slots), _padded(v, slots)], 2).reshape(len(k), *row_shape(layer))
 
 
@@ -114,7 +114,7 @@ class Blocks:
         return blocks
 
     def vmem_bytes(self, layer: Attention) -> int:
-        slots = _Slots.of(layer)
+        slots = _HeadSlots.of(layer)
         itemsize = layer.dtype.itemsize
         together = slots.together
         width = slots.heads * slots.head_size
@@ -169,7 +169,7 @@ def _kernel(q: Array, cache: Array, batch: Batch, layer: Attention, target: Targ
 def attend(q: Array, cache: Array, batch: Batch, sinks: None, layer: Attention, target: Target) -> Array:
     """Turns q `[T, heads, D]` into `[T, heads, Dv]`. Its padding rows may come out as anything, NaN included."""
     tokens = len(q)
-    slots = _Slots.of(layer)
+    slots = _HeadSlots.of(layer)
     own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
     group = layer.heads // layer.kv_heads
     q = q.reshape(tokens, layer.kv_heads, group, layer.key_size)

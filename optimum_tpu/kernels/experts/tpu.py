@@ -16,7 +16,8 @@ from optimum_tpu.kernels.products import precision
 
 NAME = "TPU kernel"
 _SUBLANES = 16  # rows of a 16-bit type in one register
-_FEWEST_ROWS, _MOST_ROWS = 128, 512  # in a tile. An expert costs a whole tile, however few of its rows it has.
+_FEWEST_ROWS = 128  # in a tile. An expert costs a whole tile, however few of its rows it has.
+_MOST_ROWS = 512
 _WIDEST = 1024  # MaxText's tiles are 512 by 1,024 by 1,024
 _VMEM_BYTES = 12 * 2**20  # of the 16 MiB that XLA gives one operation on the smallest chip
 

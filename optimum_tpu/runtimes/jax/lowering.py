@@ -39,7 +39,9 @@ def _expand(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def lower(target: Target, node: Node, *inputs: Any) -> Any:
-    op, shape, settings = node.op, node.shape, node.settings
+    op = node.op
+    shape = node.shape
+    settings = node.settings
     dtype = jax_dtype(node.dtype)
     if op in _POINTWISE:
         return _POINTWISE[op](*(_expand(x, shape) for x in inputs))

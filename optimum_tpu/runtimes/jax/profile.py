@@ -30,7 +30,8 @@ def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
         raise DeviceError("JAX's profiler saw no kernel on this device: run without --profile")
     spent: dict[str, float] = defaultdict(float)
     idle = 0.0
-    began = reached = events[0][0]
+    began = events[0][0]
+    reached = began
     for start, end, name in events:  # where kernels overlap, as a loop and its body do, the first has the time
         kind = re.sub(r"[._]+\d+$", "", name)[:60]
         spent[kind] += max(0, end - max(start, reached))
