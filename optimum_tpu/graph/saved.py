@@ -79,7 +79,8 @@ def _load_settings(op: Op, saved: list | None) -> Any:
 
 def _with_subclasses(base: type) -> Iterator[type]:
     yield base
-    for subclass in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
         yield from _with_subclasses(subclass)
 
 
