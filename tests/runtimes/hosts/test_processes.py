@@ -26,7 +26,7 @@ LIMITS = ["--max-batch-prefill-tokens", "4", "--max-batch-size", "4"]
 class Host:
     def __init__(self, stack, log, arguments, **variables):
         self._log = log
-        variables |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(WORKER.parents[2])}
+        variables |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(WORKER.parents[3])}
         command = [sys.executable, WORKER, *map(str, arguments)]
         with log.open("w") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | variables)
