@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 DEFAULT_NEW_TOKENS = 256
 _TOP_K_OFF = -1  # vLLM's spelling; transformers' is 0
-_LARGEST_TOP_K = 2**31 - 1  # above any vocabulary, and still a number that the devices can hold
 _SAMPLING_FIELDS = tuple(field.name for field in fields(Sampling))
 
 
@@ -105,8 +104,8 @@ class GenerationParameters:
     def _given_sampling(self) -> dict[str, Any]:
         """Returns the fields of `Sampling` that were set."""
         values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        if self.top_k is not None:
-            values["top_k"] = 0 if self.top_k == _TOP_K_OFF else min(self.top_k, _LARGEST_TOP_K)
+        if self.top_k == _TOP_K_OFF:
+            values["top_k"] = 0
         return {name: value for name, value in values.items() if value is not None}
 
 
