@@ -19,7 +19,7 @@ COMMANDS = ("generate", "chat", "serve", "batch", "plan", "doctor", "bench")
 # At Python's default, a tenth of a start goes to searching the imports for garbage.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 # A shell reports a process that a signal ended as 128 plus the signal's number.
-_INTERRUPTED = 128 + signal.SIGINT
+INTERRUPTED = 128 + signal.SIGINT
 _BROKEN_PIPE = 128 + signal.SIGPIPE
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
         return _BROKEN_PIPE

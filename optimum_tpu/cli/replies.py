@@ -2,18 +2,16 @@
 
 import argparse
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from optimum_tpu.cli import INTERRUPTED
 from optimum_tpu.text.model import INTERRUPT_SECONDS, Prompt, TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.stream import ReplyDecoder
-
-_INTERRUPTED = 128 + signal.SIGINT  # the exit status, as a shell reports it
 
 
 @dataclass(frozen=True)
@@ -62,4 +60,4 @@ def closing_model(model: TextModel) -> Iterator[None]:
         if not model.close(timeout):
             sys.stdout.flush()
             sys.stderr.flush()
-            os._exit(_INTERRUPTED)
+            os._exit(INTERRUPTED)
