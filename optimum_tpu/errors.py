@@ -19,3 +19,8 @@ class InvalidInputError(OptimumTPUError, ValueError):
 
 class DeviceError(OptimumTPUError, RuntimeError):
     """The devices cannot be opened, are too small, or failed."""
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the start of a library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from optimum_tpu.checkpoint.hub import Repository
-from optimum_tpu.errors import CheckpointError
+from optimum_tpu.errors import CheckpointError, first_line
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX_SUFFIX = ".index.json"
@@ -78,7 +78,7 @@ class TensorFiles:
             with safe_open(path, "pt") as file:
                 return list(file.keys())
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)[:200]
             raise CheckpointError(f"{path} is truncated or damaged ({cause}): delete it and fetch it again") from error
 
 

@@ -17,7 +17,7 @@ from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Draws, Executor, Step, StepResult
 from optimum_tpu.engine.waiting import next_item
-from optimum_tpu.errors import DeviceError
+from optimum_tpu.errors import DeviceError, first_line
 from optimum_tpu.forks import refuse_a_fork
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _RunningStep:
 def _explained(error: Exception) -> Exception:
     if "RESOURCE_EXHAUSTED" not in str(error):  # XLA's status, under either runtime
         return error
-    cause = str(error).partition("\n")[0]
+    cause = first_line(error)
     return DeviceError(f"the devices ran out of memory: lower cache_tokens, or stop what else uses them ({cause})")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from optimum_tpu.engine.limits import Limits
+from optimum_tpu.errors import first_line
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import PORTABLE, KernelLayer
 from optimum_tpu.loading import verdicts
@@ -127,5 +128,4 @@ def _largest_error(compared: Comparison, programs: dict[Graph, Future[Program]],
 
 def _cause(error: BaseException) -> str:
     """Returns the start of the message. A compiler's can run to pages."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
+    return f"{type(error).__name__}: {first_line(error)[:300]}"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from optimum_tpu.errors import UnsupportedError
+from optimum_tpu.errors import UnsupportedError, first_line
 
 _STATE_ARGUMENTS = ("state", "cache_params")  # under which transformers' recurrent models take theirs
 _WAY_OUT = "Run it with transformers, or choose a verified type from the manual's Architectures page"
@@ -59,5 +59,5 @@ def _detail(error: Exception) -> str:
         return str(error)
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     layers = [type(owner).__name__ for owner in owners if isinstance(owner, nn.Module)]
-    first_line = str(error).strip().partition("\n")[0][:160]
-    return f"{layers[-1] if layers else 'its forward pass'} cannot be traced: {type(error).__name__}: {first_line}"
+    cause = first_line(error)[:160]
+    return f"{layers[-1] if layers else 'its forward pass'} cannot be traced: {type(error).__name__}: {cause}"

@@ -9,7 +9,7 @@ from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh
 
-from optimum_tpu.errors import DeviceError, InvalidInputError
+from optimum_tpu.errors import DeviceError, InvalidInputError, first_line
 from optimum_tpu.graph.ir import Graph
 from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import AXIS
@@ -61,5 +61,5 @@ class AbsentSlice(JaxRuntime):
         try:
             report: Any = self.compiler().lowered(graph).compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
-            raise DeviceError(f"the compiler refuses the step: {str(error).splitlines()[0]}") from error
+            raise DeviceError(f"the compiler refuses the step: {first_line(error)}") from error
         return report.temp_size_in_bytes

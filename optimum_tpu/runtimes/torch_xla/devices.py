@@ -8,7 +8,7 @@ import torch_xla.runtime as xr
 from torch_xla import _XLAC
 
 from optimum_tpu import disk_cache
-from optimum_tpu.errors import DeviceError, UnsupportedError
+from optimum_tpu.errors import DeviceError, UnsupportedError, first_line
 from optimum_tpu.kernels.protocol import Platform
 from optimum_tpu.runtimes import hardware
 from optimum_tpu.runtimes.torch_xla.mesh import Mesh
@@ -45,7 +45,7 @@ def _open(platform: Platform) -> int:
     except RuntimeError as error:
         if platform == "tpu" and (holders := hardware.tpu_holders()):
             raise DeviceError(f"the TPU is held by process {holders[0]}: stop it") from error
-        raise DeviceError(f"torch_xla cannot open its devices: {str(error).splitlines()[0]}") from error
+        raise DeviceError(f"torch_xla cannot open its devices: {first_line(error)}") from error
 
 
 def _mesh(count: int | None, total: int) -> Mesh:
