@@ -14,7 +14,7 @@ from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import KernelLayer
 from optimum_tpu.graph.mixing import MixingLayer
 from optimum_tpu.graph.state import StateSpec
-from optimum_tpu.kernels.protocol import Platform
+from optimum_tpu.kernels.protocol import Platform, Target
 
 Array = Any  # on the devices; it is freed with its last reference
 
@@ -36,6 +36,9 @@ class Runtime(Protocol):
 
     @property
     def device_kind(self) -> str: ...
+
+    @property
+    def target(self) -> Target: ...
 
     def free_bytes(self) -> int:
         """Returns the free memory of the fullest device."""

@@ -14,7 +14,6 @@ from packaging.requirements import Requirement
 
 from optimum_tpu import __version__, disk_cache
 from optimum_tpu.errors import OptimumTPUError
-from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.loading import verdicts
 from optimum_tpu.runtimes import default_runtime, hardware, open_hosts, open_runtime
 from optimum_tpu.runtimes.hosts import Hosts
@@ -67,7 +66,7 @@ def kernels(runtime: Runtime) -> Iterator[Finding]:
         return
     from optimum_tpu.runtimes.jax.parity import comparisons  # only now: a broken JAX must not hide the versions
 
-    for what, measure, tolerance in comparisons(Target(runtime.platform, runtime.device_kind)):
+    for what, measure, tolerance in comparisons(runtime.target):
         try:
             difference = measure()
         except Exception as error:  # a kernel that does not compile must not hide the others
