@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class Node:
     @property
     def nbytes(self) -> int:
         """The size on one device, in a step of one token."""
-        return self.type.nbytes()
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def name(self) -> str:

@@ -1,7 +1,6 @@
 """The shape and number format of a value in the graph."""
 
 from dataclasses import dataclass
-from math import prod
 
 import torch
 
@@ -19,9 +18,6 @@ class TensorType:
     def shape_for(self, tokens: int) -> tuple[int, ...]:
         """Returns the shape in a step of this many tokens."""
         return tuple(size * tokens if dim == self.token_dim else size for dim, size in enumerate(self.shape))
-
-    def nbytes(self, tokens: int = 1) -> int:
-        return prod(self.shape_for(tokens)) * self.dtype.itemsize
 
     def resized(self, dim: int, size: int) -> "TensorType":
         shape = list(self.shape)
