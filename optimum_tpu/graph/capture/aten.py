@@ -258,9 +258,9 @@ def _scatter(out: TensorType, x: Node, dim: int, index: Node, source: Operand) -
 def _index_put(
     out: TensorType, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False
 ) -> Node:
+    if accumulate:
+        raise UnsupportedError("accumulates by index")
     match indices:
-        case _ if accumulate:
-            raise UnsupportedError("accumulates by index")
         case [Node(dtype=torch.bool) as mask] if mask.ndim == x.ndim and values.ndim == 0:
             return b.where(mask, values, x, out.dtype)
     integers = [index for index in indices if index is not None and index.dtype != torch.bool]
