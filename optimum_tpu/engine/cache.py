@@ -21,8 +21,12 @@ class CacheManager:
     def match(self, sequence: Sequence) -> int:
         """Returns the longest prefix from which every group can resume. A hit in some groups alone would be wrong."""
         length = sequence.reusable
-        while (agreed := min(group.match(sequence, length) for group in self._groups)) < length:
-            length = agreed
+        unasked = list(self._groups)
+        while unasked:
+            group = unasked.pop(0)
+            if (shorter := group.match(sequence, length)) < length:
+                length = shorter
+                unasked = [other for other in self._groups if other is not group]
         return length
 
     def admit(self, sequence: Sequence, matched: int) -> bool:
