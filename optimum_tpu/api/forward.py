@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,24 +66,24 @@ def last_logits(engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padd
 
     Padding gets zeros. With `fill_padding`, padding that follows a token gets that token's logits.
     """
-    positions = _positions(mask)[:, -count:]
-    is_wanted = positions >= 0 if fill_padding else mask[:, -count:]
-    rows = is_wanted.any(dim=1).nonzero()[:, 0].tolist()
+    # In NumPy, which spends a tenth of PyTorch's time on each small operation. A decode loop is here for every token.
+    is_real = mask.numpy()
+    positions = is_real.cumsum(axis=1)[:, -count:] - 1
+    is_wanted = positions >= 0 if fill_padding else is_real[:, -count:]
+    rows = np.flatnonzero(is_wanted.any(axis=1))
     requests = []
     for row in rows:
-        prompt = ids[row][mask[row]].tolist()
+        prompt = ids.numpy()[row, is_real[row]].tolist()
         first_position = int(positions[row, is_wanted[row]][0])
         requests.append(Request(prompt, max_new_tokens=0, logits=len(prompt) - first_position))
 
-    logits = torch.zeros(len(ids), count, engine.limits.vocab_size)
+    logits = np.zeros((len(ids), count, engine.limits.vocab_size), np.float32)
     for update in engine.stream(requests):
         row = rows[update.index]
-        computed = torch.from_numpy(update.logits)
-        if fill_padding:
-            wanted_positions = positions[row, is_wanted[row]]
-            computed = computed[wanted_positions - wanted_positions[0]]
-        logits[row, is_wanted[row]] = computed
-    return logits
+        columns = np.flatnonzero(is_wanted[row])
+        for column, offset in zip(columns, positions[row, columns] - positions[row, columns[0]]):
+            logits[row, column] = update.logits[offset]
+    return torch.from_numpy(logits)
 
 
 def causal_loss(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:

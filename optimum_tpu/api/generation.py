@@ -1,15 +1,17 @@
-"""Greedy search and sampling on the engine, seen from outside as transformers' loop: one column of tokens at a time."""
+"""Greedy search and sampling on the engine, seen from outside as transformers' loop."""
 
 from collections import deque
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 from torch import Tensor
 
 from optimum_tpu.api import processors
+from optimum_tpu.api.ngrams import NoRepeatedNGrams
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.engine.waiting import next_item
@@ -42,15 +44,17 @@ def prepare(
         return None
 
     max_new_tokens = max(1, stopping_criteria.max_length - ids.shape[1])
+    ngram_size = settings.no_repeat_ngram_size
     requests = [
         Request(
-            prompt=ids[row][mask[row]].tolist(),
+            prompt=padded_prompt[is_real].tolist(),
             max_new_tokens=max_new_tokens,
             sampling=replace(settings.sampling, choice=row),
             eos_token_ids=eos_token_ids,
             min_new_tokens=settings.min_new_tokens,
+            constraint=NoRepeatedNGrams(ngram_size, padded_prompt.tolist(), vocab_size) if ngram_size else None,
         )
-        for row in range(len(ids))
+        for row, (padded_prompt, is_real) in enumerate(zip(ids.numpy(), mask.numpy()))
     ]
     pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     host_criteria = [criterion for criterion in stopping_criteria if type(criterion) not in _CRITERIA_OF_THE_ENGINE]
@@ -67,16 +71,13 @@ def prepare(
 class _TokenQueues:
     """Carries each row's tokens from the engine's thread to the caller's."""
 
-    def __init__(self, rows: int, wake_for_each_token: bool) -> None:
+    def __init__(self, rows: int) -> None:
         self._tokens = [deque[int]() for _ in range(rows)]
         self._wake_ups: SimpleQueue[Update] = SimpleQueue()
-        self._wake_for_each_token = wake_for_each_token  # a caller that need not wake leaves the engine its core
 
     def put(self, update: Update) -> None:
-        if update.token:
-            self._tokens[update.index].append(update.token.id)
-        if update.finish or self._wake_for_each_token:
-            self._wake_ups.put(update)
+        self._tokens[update.index].extend(update.tokens)
+        self._wake_ups.put(update)
 
     def take(self, row: int) -> int:
         """Waits for the row's next token. Raises the error of any request that has failed meanwhile."""
@@ -88,16 +89,25 @@ class _TokenQueues:
 
 
 def run(engine: Engine, generation: Generation, streamer: Any) -> Tensor:
-    """Returns the prompts followed by their new tokens, as `[batch, length]`.
+    """Returns the prompts followed by their new tokens, as `[batch, length]`."""
+    if generation.host_criteria or streamer is not None:
+        return _run_by_column(engine, generation, streamer)
+    replies = engine.complete(generation.requests)
+    new_tokens = np.full((len(replies), max(map(len, replies))), generation.pad_token_id or 0)
+    for row, reply in zip(new_tokens, replies):
+        row[: len(reply)] = reply
+    prompts = generation.prompts.numpy()
+    return torch.from_numpy(np.concatenate([prompts, new_tokens], axis=1, dtype=prompts.dtype))
 
-    The engine runs ahead, while the streamer and the host's criteria see one column at a time.
-    """
+
+def _run_by_column(engine: Engine, generation: Generation, streamer: Any) -> Tensor:
+    """Lets the engine run ahead, while the streamer and the host's criteria see one column at a time."""
     rows, length = generation.prompts.shape
     pad_token_id = generation.pad_token_id
     criteria = generation.host_criteria
     sequences = torch.nn.functional.pad(generation.prompts, (0, generation.max_new_tokens))
     columns = sequences.numpy().T  # the same memory, which NumPy writes faster
-    queues = _TokenQueues(rows, wake_for_each_token=bool(criteria) or streamer is not None)
+    queues = _TokenQueues(rows)
     ended_rows: set[int] = set()
 
     handles = engine.submit(generation.requests, queues.put)

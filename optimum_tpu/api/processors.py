@@ -26,6 +26,7 @@ _WARPERS = {
 _ORDER = [
     hf.SequenceBiasLogitsProcessor,
     hf.RepetitionPenaltyLogitsProcessor,
+    hf.NoRepeatNGramLogitsProcessor,
     hf.MinLengthLogitsProcessor,
     hf.MinNewTokensLengthLogitsProcessor,
     hf.SuppressTokensLogitsProcessor,
@@ -39,6 +40,7 @@ class DeviceSettings:
 
     sampling: Sampling
     min_new_tokens: int
+    no_repeat_ngram_size: int  # or 0
 
 
 def translate(
@@ -53,6 +55,7 @@ def translate(
     settings: dict[str, Any] = {"temperature": 1.0 if do_sample else 0.0}
     logit_bias: dict[int, float] = {}
     min_length = 0
+    ngram_size = 0
     for processor in processors:
         kind = type(processor)
         if kind in _WARPERS:
@@ -73,13 +76,17 @@ def translate(
             if _ignores_prompt_tokens(processor, mask):
                 return None
             settings["repetition_penalty"] = processor.penalty
+        elif kind is hf.NoRepeatNGramLogitsProcessor:
+            if do_sample:  # such a call draws from PyTorch's generator, and a seed must go on giving the same reply
+                return None
+            ngram_size = processor.ngram_size
         else:
             if set(processor.eos_token_id.flatten().tolist()) != set(eos_token_ids):
                 return None
             min_length = max(min_length, _min_length(processor))
     seed = int(torch.randint(2**62, ())) if do_sample else 0  # from PyTorch's state, so that `set_seed` holds
     sampling = Sampling(**settings, logit_bias=logit_bias, seed=seed)
-    return DeviceSettings(sampling, min_new_tokens=max(0, min_length - mask.shape[1]))
+    return DeviceSettings(sampling, max(0, min_length - mask.shape[1]), ngram_size)
 
 
 def _are_in_order(processors: Sequence[Any]) -> bool:

@@ -69,8 +69,7 @@ class _PlainGeneration:
         self._tokens: list[int] = []
 
     def take(self, update: Update) -> Json | None:
-        assert update.token
-        self._tokens.append(update.token.id)
+        self._tokens += update.tokens
         if not update.finish:
             return None
         ended_with_eos = update.finish == "eos"
@@ -90,11 +89,11 @@ class _GenerationWithStops:
         self._texts: list[str] = []
 
     def take(self, update: Update) -> Json | None:
-        piece = self._decoder.push(update)
-        self._texts.append(piece.text)
-        if not piece.finish_reason:
+        pieces = self._decoder.push(update)
+        self._texts += (piece.text for piece in pieces)
+        if not self._decoder.finished:
             return None
-        cut_short = piece.finish_reason == "length"
+        cut_short = pieces[-1].finish_reason == "length"
         return _generation_result(self.request, "".join(self._texts), self._decoder.generated_tokens, cut_short)
 
 

@@ -39,10 +39,9 @@ def print_reply(model: TextModel, prompt: Prompt, parameters: GenerationParamete
     token_times = []
     with closing(model.engine.stream([request])) as updates:
         for update in updates:
-            token_times.append(time.monotonic())
-            piece = decoder.push(update)
-            texts.append(piece.text)
-            print(piece.text, end="", flush=True)
+            token_times += [time.monotonic()] * len(update.tokens)
+            texts.append("".join(piece.text for piece in decoder.push(update)))
+            print(texts[-1], end="", flush=True)
     print(flush=True)
     return Reply("".join(texts), token_times)
 

@@ -5,7 +5,7 @@ from array import array
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.retention import Group, PageGroup, SlotGroup
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Chunk, Slots
+from optimum_tpu.engine.step import Chunk, PageCopy, Slots
 
 
 class CacheManager:
@@ -48,15 +48,16 @@ class CacheManager:
                 return False
         return True
 
-    def commit(self, chunk: Chunk) -> None:
-        """Publishes what other sequences can share once the chunk is in the step."""
+    def commit(self, sequence: Sequence) -> None:
+        """Publishes what other sequences can share once the sequence's chunk is in the step."""
         for group in self._groups:
-            group.commit(chunk)
+            group.commit(sequence)
 
-    def locate(self, chunks: list[Chunk]) -> tuple[list[array], Slots | None]:
-        """Closes a step, and returns the pages and the slots of its chunks."""
+    def locate(self, chunks: list[Chunk]) -> tuple[list[array], Slots | None, list[PageCopy]]:
+        """Closes a step, and returns the pages and the slots of its chunks, and the pages to copy first."""
         pages = [self.pages.tables[chunk.sequence] for chunk in chunks]
-        return pages, self.slots.advance(chunks) if self.slots else None
+        slots = self.slots.advance(chunks) if self.slots else None
+        return pages, slots, self.pages.take_copies()
 
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:

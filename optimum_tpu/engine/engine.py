@@ -5,22 +5,24 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-import numpy as np
-
 from optimum_tpu.engine import warm_up
-from optimum_tpu.engine.request import Finish, Listener, NoTokenError, Request, Token, Update
+from optimum_tpu.engine.request import NO_TOKEN, Finish, Listener, NoTokenError, Request, Token, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Draws, Executor, Step, StepResult
+from optimum_tpu.engine.step import Executor, Masks, Step, StepResult
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, first_line
 from optimum_tpu.forks import refuse_a_fork
 
 logger = logging.getLogger(__name__)
+_NO_TOKEN_MESSAGE = (
+    "no token can be chosen: "
+    "the logits are not finite (float16 can overflow: try bfloat16), or every token is ruled out"
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Stats:
 class StepReport:
     sequences: int
     tokens: int  # more than `sequences` if the step had prefill
-    seconds: float
+    repeats: int
+    seconds: float  # of all the repeats
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Engine:
         self._thread: threading.Thread | None = None  # ends when idle, so that nothing keeps a dropped engine alive
         self._closed = False
         self._heartbeat = 0.0
+        self._last_step_ended = 0.0
 
     def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
         """Queues all the requests, or raises and queues none. Returns a handle for each, to cancel it by.
@@ -100,7 +104,23 @@ class Engine:
     def stream(self, requests: Iterable[Request]) -> Generator[Update, None, None]:
         """Yields updates until every request has ended, and raises a request's error. Closing it cancels the rest."""
         updates: SimpleQueue[Update] = SimpleQueue()
-        handles = self.submit(requests, updates.put)
+        yield from self._until_ended(self.submit(requests, updates.put), updates)
+
+    def complete(self, requests: Collection[Request]) -> list[list[int]]:
+        """Returns each request's new tokens. The caller wakes only when one ends, which leaves the engine its core."""
+        replies: list[list[int]] = [[] for _ in requests]
+        endings: SimpleQueue[Update] = SimpleQueue()
+
+        def listen(update: Update) -> None:
+            replies[update.index] += update.tokens
+            if update.finish:
+                endings.put(update)
+
+        for _ in self._until_ended(self.submit(requests, listen), endings):
+            pass
+        return replies
+
+    def _until_ended(self, handles: list[Sequence], updates: SimpleQueue[Update]) -> Iterator[Update]:
         try:
             remaining = len(handles)
             while remaining:
@@ -117,8 +137,7 @@ class Engine:
         """Compiles and runs every program, so that no request waits for the compiler or is the first to need memory."""
         self.executor.compile_all()
         for requests in warm_up.batches(self.limits):
-            for _ in self.stream(requests):
-                pass
+            self.complete(requests)
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
@@ -174,77 +193,83 @@ class Engine:
         return True
 
     def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
-        """Starts the layers of the next step before it reads the last one, so the devices never wait for the host.
+        """Starts the next step before it reads the last one, so the devices never wait for the host.
 
-        The sampler is started after that read: by then grammars and penalties know every earlier token.
+        A constraint must know every earlier token, so in a step that has one only the layers start ahead.
         """
         started = time.monotonic()
+        running = None
         if step := self._scheduler.schedule():
             self.executor.forward(step)
+            constrained = [chunk.sequence for chunk in step.draws if chunk.sequence.request.constraint]
+            if constrained and previous:
+                self._finish_step(previous)
+                previous = None
+            running = _RunningStep(step, self.executor.sample(step, self._masks(constrained)), started)
         if previous:
             self._finish_step(previous)
-            started = time.monotonic()
-        if not step:
-            return None
-        draws = self._draws(step)
-        wait = self.executor.sample(step, draws)
-        for sequence in draws:
-            sequence.pending = 1
-        return _RunningStep(step, wait, started)
+        return running
 
-    def _draws(self, step: Step) -> Draws:
-        draws: dict[Sequence, np.ndarray | None] = {}
-        for sequence, _, _, is_last in step.chunks:
-            request = sequence.request
-            if is_last and request.max_new_tokens and not sequence.ended:
-                try:
-                    draws[sequence] = request.constraint.allowed() if request.constraint else None
-                except Exception as error:  # one request's grammar must not fail the others
-                    self._send_update(sequence, finish="error", error=error)
-        return draws
+    def _masks(self, sequences: list[Sequence]) -> Masks:
+        masks = {}
+        for sequence in sequences:
+            constraint = sequence.request.constraint
+            try:
+                if constraint and not sequence.ended and (mask := constraint.allowed()) is not None:
+                    masks[sequence] = mask
+            except Exception as error:  # one request's grammar must not fail the others
+                self._send_update(sequence, finish="error", error=error)
+        return masks
 
     def _finish_step(self, running: _RunningStep) -> None:
         """Waits for a step's result, and passes it on to the listeners."""
         step = running.step
         result = running.wait()
+        started = max(running.started, self._last_step_ended)
+        self._last_step_ended = time.monotonic()
         for sequence, logprobs in result.prompt_logprobs.items():
             sequence.prompt_logprobs += logprobs
             sequence.unscored = sequence.unscored[len(logprobs) :]
         for sequence, logits in result.logits.items():
             sequence.logits += logits
             sequence.unscored = sequence.unscored[len(logits) :]
-        for sequence, tokens in result.tokens.items():
-            sequence.pending = 0
-            for token in tokens:
-                if not sequence.ended:
-                    self._add_token(sequence, token)
+        for chunk, tokens in zip(step.draws, result.tokens):
+            if not chunk.sequence.ended:
+                self._add_tokens(chunk.sequence, tokens, result.logprobs.get(chunk.sequence, []))
         for sequence, _, _, is_last in step.chunks:
             if is_last and not sequence.request.max_new_tokens:
                 self._send_update(sequence, finish="length")
         if self.on_step:
-            self.on_step(StepReport(len(step.chunks), step.tokens, time.monotonic() - running.started))
+            self.on_step(StepReport(len(step.chunks), step.tokens, step.repeats, self._last_step_ended - started))
 
-    def _add_token(self, sequence: Sequence, token: Token | None) -> None:
-        request = sequence.request
-        if token is None:
-            cause = "the logits are not finite (float16 can overflow: try bfloat16), or every token is ruled out"
-            return self._send_update(sequence, finish="error", error=NoTokenError(f"no token can be chosen: {cause}"))
-        sequence.tokens.append(token.id)
-        if token.id in request.eos_token_ids:
-            return self._send_update(sequence, token, "eos")
-        if sequence.generated == request.max_new_tokens:
-            return self._send_update(sequence, token, "length")
-        try:
-            if request.constraint:
-                request.constraint.advance(token.id)
-        except Exception as error:
-            return self._send_update(sequence, finish="error", error=error)
-        self._send_update(sequence, token)
+    def _add_tokens(self, sequence: Sequence, tokens: list[int], logprobs: list[Token]) -> None:
+        """Passes on what a step drew for the sequence, up to the token that ends it."""
+        finish: Finish | None = None
+        room = sequence.max_length - len(sequence.tokens)
+        if len(tokens) >= room:
+            tokens = tokens[:room]
+            finish = "length"
+        if not sequence.final_tokens.isdisjoint(tokens):
+            final = next(index for index, token in enumerate(tokens) if token in sequence.final_tokens)
+            if tokens[final] == NO_TOKEN:
+                if final:
+                    self._add_tokens(sequence, tokens[:final], logprobs)
+                return self._send_update(sequence, finish="error", error=NoTokenError(_NO_TOKEN_MESSAGE))
+            tokens = tokens[: final + 1]
+            finish = "eos"
+        sequence.tokens.extend(tokens)
+        if (constraint := sequence.request.constraint) and not finish:
+            try:
+                constraint.advance(*tokens)
+            except Exception as error:
+                return self._send_update(sequence, finish="error", error=error)
+        self._send_update(sequence, tokens, logprobs[: len(tokens)], finish)
 
     def _send_update(
         self,
         sequence: Sequence,
-        token: Token | None = None,
+        tokens: list[int] | None = None,
+        logprobs: list[Token] | None = None,
         finish: Finish | None = None,
         error: Exception | None = None,
     ) -> None:
@@ -255,7 +280,8 @@ class Engine:
             sequence.ended = True
             self._scheduler.remove(sequence)
         prompt, logits = sequence.take_prompt_scores()
-        update = Update(sequence.index, token, finish, error, prompt, logits, sequence.queued_seconds or 0)
+        queued_seconds = sequence.queued_seconds or 0
+        update = Update(sequence.index, tokens or (), logprobs or (), finish, error, prompt, logits, queued_seconds)
         try:
             sequence.listener(update)
         except Exception:

@@ -9,6 +9,9 @@ from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError
 
 SLOTS_PER_SEQUENCE = 2  # a step may read a snapshot from one, and write the next state to another
+MAX_REPEATS = 8  # decode steps in one launch. More would save the host little, and waste more after an EOS token.
+# One launch runs while the next is queued, so a newcomer waits for two at most.
+_LAUNCH_SECONDS = 0.0125
 
 
 def _ladder(first: int, factor: int, last: int) -> tuple[int, ...]:
@@ -17,6 +20,24 @@ def _ladder(first: int, factor: int, last: int) -> tuple[int, ...]:
     while sizes[-1] < last:
         sizes.append(sizes[-1] * factor)
     return (*sizes[:-1], round_up(last, first))
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a decode step is expected to take, in seconds.
+
+    It is reckoned and never timed. The steps of a launch decide when a finished row leaves the batch, and so how the
+    other rows round: by the clock, one seed would not always give one reply.
+    """
+
+    weights: float = 0.0
+    per_sequence: float = 0.0
+    per_cached_token: float = 0.0
+
+    def repeats(self, sequences: int, cached_tokens: int) -> int:
+        """Returns how many decode steps of such a batch go into one launch."""
+        seconds = self.weights + sequences * self.per_sequence + cached_tokens * self.per_cached_token
+        return MAX_REPEATS if seconds * MAX_REPEATS <= _LAUNCH_SECONDS else max(1, int(_LAUNCH_SECONDS / seconds))
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,7 @@ class Limits:
     min_step_tokens: int = 1
     search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
     has_sequence_state: bool = False  # whether any layer keeps a state for each sequence
+    pace: Pace = Pace()
 
     @property
     def cache_tokens(self) -> int:

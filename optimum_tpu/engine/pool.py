@@ -43,7 +43,9 @@ class Pool:
         return self._block_of.get(key)
 
     def remember(self, block: int, key: bytes) -> None:
+        """Names a block, in place of any name that it had, unless another block has that name."""
         if key not in self._block_of:
+            self.forget(block)
             self._block_of[key] = block
             self._key_of[block] = key
 

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from optimum_tpu.errors import DeviceError, InvalidInputError
 
 MAX_TOP_LOGPROBS = 20
+NO_TOKEN = -1  # drawn for a row whose scores are NaN, or all -inf
 Finish = Literal["length", "eos", "cancelled", "error"]
 
 
@@ -63,7 +64,10 @@ class Sampling:
 
 
 class Constraint(Protocol):
-    """Limits one request's tokens, as a grammar does. The engine's thread calls it between two steps."""
+    """Limits one request's tokens, as a grammar does.
+
+    The engine's thread calls it between two steps, so each step has a launch of its own while the request runs.
+    """
 
     def allowed(self) -> np.ndarray | None:
         """Returns the tokens that may come next, or None for all of them.
@@ -98,8 +102,7 @@ class Request:
             raise InvalidInputError("ask for `logits` or for `prompt_logprobs`, not both")
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     """A token with its logprobs, which are the model's own, before any bias, penalty or temperature."""
 
     id: int
@@ -107,16 +110,17 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would make it five times as slow to build
 class Update:
     """News of one request. Its last update, and only that one, has `finish`."""
 
     index: int  # the request's place among those submitted together
-    token: Token | None = None  # an EOS token is reported too
+    tokens: Sequence[int] = ()  # all that one launch drew. An EOS token is reported too, and an error has none.
+    logprobs: Sequence[Token] = ()  # of the same tokens, if asked for
     finish: Finish | None = None
     error: Exception | None = None
     prompt: tuple[Token, ...] | None = None  # in the first update, if asked for; the first token has no logprob
-    logits: np.ndarray | None = None  # float32 [Request.logits, vocabulary], in the first update
+    logits: Sequence[np.ndarray] = ()  # float32 [vocabulary] for each of `Request.logits`, in the first update
     queued_seconds: float = 0.0  # from submission to the first step
 
 

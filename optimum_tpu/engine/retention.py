@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from optimum_tpu.arithmetic import ceil_div, round_down
 from optimum_tpu.engine.pool import Pool
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Chunk, Slots
+from optimum_tpu.engine.step import Chunk, PageCopy, Slots
 
 
 class Group(ABC):
@@ -31,8 +31,8 @@ class Group(ABC):
         """Makes room for the sequence's tokens up to `stop`, or returns False."""
         return True
 
-    def commit(self, chunk: Chunk) -> None:  # noqa: B027 - a group may have nothing to do
-        """Notes that the chunk will run in the step that is being scheduled."""
+    def commit(self, sequence: Sequence) -> None:  # noqa: B027 - a group may have nothing to do
+        """Notes that the sequence's `computed` tokens will have run with the step that is being scheduled."""
 
     @abstractmethod
     def release(self, sequence: Sequence) -> None: ...
@@ -53,18 +53,25 @@ class Group(ABC):
 
 
 class PageGroup(Group):
-    """`AllTokens`: a sequence holds a page for every `page_size` tokens, and shares the full ones."""
+    """`AllTokens`: a sequence holds a page for every `page_size` tokens, and shares the full ones.
+
+    A page that is kept part full is about to be written, so it is never shared. The first sequence that resumes from it
+    goes on in it, and any other, such as a beam that has forked, in a copy.
+    """
 
     def __init__(self, pages: int, page_size: int) -> None:
         super().__init__(pages, page_size)
         self.tables: dict[Sequence, array] = {}
+        self._published: dict[Sequence, int] = {}  # how many of a sequence's pages
+        self._copies: list[PageCopy] = []
 
     def match(self, sequence: Sequence, longest: int) -> int:
         found = sum(1 for _ in self._cached_pages(sequence, longest))
         return min(found * self.page_size, longest)
 
     def has_room(self, sequence: Sequence, matched: int) -> bool:
-        shared = sum(self.pool.holders[page] > 0 for page in self._cached_pages(sequence, matched))
+        full_pages = self._cached_pages(sequence, round_down(matched, self.page_size))
+        shared = sum(self.pool.holders[page] > 0 for page in full_pages)
         return ceil_div(sequence.length, self.page_size) - shared <= self.pool.free
 
     def resume(self, sequence: Sequence, matched: int) -> None:
@@ -72,9 +79,18 @@ class PageGroup(Group):
         assert len(pages) == ceil_div(matched, self.page_size)
         for page in pages:
             self.pool.hold(page)
-        if matched % self.page_size:
-            self.pool.forget(pages[-1])  # it is about to be written, so it cannot be shared
+        if matched % self.page_size and self.pool.holders[pages[-1]] > 1:
+            self.pool.release(pages[-1:])
+            copy = PageCopy(source=pages[-1], target=self.pool.allocate())
+            self._copies.append(copy)
+            pages[-1] = copy.target
         self.tables[sequence] = pages
+        self._published[sequence] = matched // self.page_size
+
+    def take_copies(self) -> list[PageCopy]:
+        copies = self._copies
+        self._copies = []
+        return copies
 
     def reserve(self, sequence: Sequence, stop: int) -> bool:
         pages = self.tables[sequence]
@@ -84,18 +100,20 @@ class PageGroup(Group):
             pages.append(self.pool.allocate())
         return True
 
-    def commit(self, chunk: Chunk) -> None:
+    def commit(self, sequence: Sequence) -> None:
         """Publishes the pages that are full.
 
-        A layer writes before it attends, so even a sequence in this same step can share them. A page that ends in a
-        token still on the devices gets its key one step later.
+        A layer writes before it attends, so even a sequence in this same step can share them. A page with tokens that
+        are still on the devices gets its key once they are read.
         """
-        sequence, start, stop, _ = chunk
-        known = min(stop, len(sequence.tokens))
-        for index in range(max(start - 1, 0) // self.page_size, known // self.page_size):
+        full_pages = min(sequence.computed, len(sequence.tokens)) // self.page_size
+        while (index := self._published[sequence]) < full_pages:
             self.pool.remember(self.tables[sequence][index], self._key(sequence, (index + 1) * self.page_size))
+            self._published[sequence] += 1
 
     def release(self, sequence: Sequence) -> None:
+        self.commit(sequence)
+        del self._published[sequence]
         pages = self.tables.pop(sequence)
         if self._keeps_partial_page(sequence):
             self.pool.remember(pages[sequence.computed // self.page_size], self._key(sequence, sequence.computed))
@@ -149,8 +167,9 @@ class SlotGroup(Group):
         read = [self.slots.get(chunk.sequence, self._zeros) for chunk in chunks]
         write = [slot if slot != self._zeros and self.pool.is_private(slot) else self.pool.allocate() for slot in read]
         self.pool.release([old for old, new in zip(read, write) if old not in (new, self._zeros)])
-        for (sequence, _, stop, _), slot in zip(chunks, write):
+        for (sequence, *_), slot in zip(chunks, write):
             self.slots[sequence] = slot
+            stop = sequence.computed  # which is past the chunk if the step repeats
             if stop % self.page_size == 0 and stop <= len(sequence.tokens):
                 self.pool.remember(slot, self._key(sequence, stop))
         return Slots(read, write)

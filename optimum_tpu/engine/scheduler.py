@@ -49,8 +49,27 @@ class Scheduler:
             budget -= chunk.stop - chunk.start
         if not chunks:
             return None
-        pages, slots = self.cache.locate(chunks)
-        return Step(chunks, self.limits.max_step_tokens - budget, admitted, pages, slots)
+
+        tokens = self.limits.max_step_tokens - budget
+        draws = [chunk for chunk in chunks if chunk.is_last and chunk.sequence.request.max_new_tokens]
+        only_decodes = len(draws) == tokens and not admitted
+        repeats = self._reserve_repeats(draws) if only_decodes else 1
+        for sequence, _, stop, _ in draws:
+            sequence.length = min(stop + repeats, sequence.max_length)
+            sequence.computed = sequence.length - 1
+        pages, slots, copies = self.cache.locate(chunks)
+        return Step(chunks, tokens, draws, repeats, admitted, pages, slots, copies)
+
+    def _reserve_repeats(self, decodes: list[Chunk]) -> int:
+        """Returns how often a decode step is to run, and makes room for that. Nobody is preempted for it."""
+        if any(chunk.sequence.request.constraint for chunk in decodes):
+            return 1
+        repeats = self.limits.pace.repeats(len(decodes), sum(chunk.stop for chunk in decodes))
+        if repeats == 1:
+            return 1
+        counts = [min(repeats, sequence.max_length - stop) for sequence, _, stop, _ in decodes]
+        has_room = all(self.cache.reserve(chunk.sequence, chunk.start + count) for chunk, count in zip(decodes, counts))
+        return max(counts) if has_room else 1
 
     def _admit_next(self) -> Sequence | None:
         """Starts the sequence that has waited longest, from its longest cached prefix, if there is room for it."""
@@ -73,16 +92,16 @@ class Scheduler:
         """Takes up to `budget` of a running sequence's tokens. Room is made at the cost of the youngest sequences."""
         start = sequence.computed
         length = sequence.length
-        if start == length or sequence.is_full:
+        has_drawn_its_last = length == sequence.max_length and sequence.request.max_new_tokens
+        if start == length or has_drawn_its_last:  # that token is never run, since nothing follows it
             return None
         stop = self.cache.chunk_stop(sequence, min(length, start + budget))
         while not self.cache.reserve(sequence, stop):
             if self._preempt_youngest() is sequence:
                 return None
-        chunk = Chunk(sequence, start, stop, stop == length)
         sequence.computed = stop
-        self.cache.commit(chunk)
-        return chunk
+        self.cache.commit(sequence)
+        return Chunk(sequence, start, stop, stop == length)
 
     def _preempt_youngest(self) -> Sequence:
         """Sends the youngest sequence back to the head of the queue, from where it will be computed again."""

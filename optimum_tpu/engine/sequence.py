@@ -2,11 +2,12 @@
 
 import time
 from array import array
+from collections import abc
 from hashlib import blake2b
 
 import numpy as np
 
-from optimum_tpu.engine.request import Listener, Request, Token
+from optimum_tpu.engine.request import NO_TOKEN, Listener, Request, Token
 
 
 class Sequence:
@@ -15,7 +16,9 @@ class Sequence:
         self.index = index
         self.listener = listener
         self.tokens = array("i", request.prompt)  # and those generated, once they are read
-        self.pending = 0  # tokens that are drawn on the devices, but not yet read
+        self.length = len(self.tokens)  # with those that are drawn on the devices, but not yet read
+        self.max_length = self.length + request.max_new_tokens
+        self.final_tokens = frozenset((*request.eos_token_ids, NO_TOKEN))
         self.computed = 0  # tokens that are in the layers' state, or on their way there
         self.batch_index = 0  # below max_batch_size, and its own while it runs
         self.ended = False
@@ -30,29 +33,16 @@ class Sequence:
         self.logits: list[np.ndarray] = []
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.pending
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) + self.pending - len(self.request.prompt)
-
-    @property
-    def is_full(self) -> bool:
-        """Whether its last token has been drawn. That one is never run, since nothing follows it."""
-        return 0 < self.request.max_new_tokens == self.generated
-
-    @property
     def reusable(self) -> int:
         """The number of tokens that may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
-    def take_prompt_scores(self) -> tuple[tuple[Token, ...] | None, np.ndarray | None]:
+    def take_prompt_scores(self) -> tuple[tuple[Token, ...] | None, abc.Sequence[np.ndarray]]:
         """Returns the prompt's logprobs and its logits, once, when all that were asked for are there."""
         if self.unscored or not (self.prompt_logprobs or self.logits):
-            return None, None
+            return None, ()
         logprobs = tuple(self.prompt_logprobs) or None
-        logits = np.stack(self.logits) if self.logits else None
+        logits = self.logits
         self.prompt_logprobs = []
         self.logits = []
         return logprobs, logits

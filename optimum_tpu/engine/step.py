@@ -11,8 +11,7 @@ from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Token
 from optimum_tpu.engine.sequence import Sequence
 
-# The sequences whose next token is wanted, each with its `Constraint.allowed()`.
-Draws = Mapping[Sequence, np.ndarray | None]
+Masks = Mapping[Sequence, np.ndarray]  # from `Constraint.allowed()`, for the sequences that have one
 
 
 class Chunk(NamedTuple):
@@ -31,19 +30,30 @@ class Slots(NamedTuple):
     write: list[int]
 
 
+class PageCopy(NamedTuple):
+    source: int
+    target: int
+
+
 @dataclass(frozen=True)
 class Step:
+    """What one launch runs. If every chunk is one token to decode, the devices may repeat the step by themselves."""
+
     chunks: list[Chunk]  # one for each sequence, oldest first
     tokens: int  # in all the chunks
+    draws: list[Chunk]  # those after which a token is drawn
+    repeats: int  # each runs the tokens that the one before drew. A sequence sits out those past its `max_length`.
     admitted: list[Sequence]  # those that start to run, for the first time or after a preemption
     pages: list[array]  # of each chunk's sequence. They hold only until the next step is scheduled.
     slots: Slots | None  # if any layer keeps a state for each sequence
+    copies: list[PageCopy]  # to be made before the layers run
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepResult:
-    # Any number of new tokens for each of the draws. None stands for one that could not be chosen.
-    tokens: dict[Sequence, list[Token | None]] = field(default_factory=dict)
+    # For each of the draws, a token from each repeat, which may be NO_TOKEN. Those after a sequence's end mean nothing.
+    tokens: list[list[int]] = field(default_factory=list)
+    logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)  # of the same tokens, where they are wanted
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
     logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)
@@ -64,8 +74,8 @@ class Executor(Protocol):
     def forward(self, step: Step) -> None:
         """Starts the layers, and does not wait. A chunk may end in a token of the last `sample` that is unread."""
 
-    def sample(self, step: Step, draws: Draws) -> Callable[[], StepResult]:
-        """Starts to choose tokens after the last `forward`, and returns the function that waits for them."""
+    def sample(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
+        """Starts the rest of the step after its `forward`, and returns the function that waits for the result."""
 
     def reset(self) -> None:
         """Drops all state on the devices, after a step that failed."""

@@ -1,38 +1,18 @@
 """Runs the scheduler's steps on the devices: starts the stages in order, and reads their results."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.engine.request import Token
+from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Token
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Chunk, Draws, Step, StepResult
+from optimum_tpu.engine.step import Chunk, Masks, Step, StepResult
 from optimum_tpu.executor.packing import pack
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.executor.sampler import Sampler
-from optimum_tpu.executor.sampling import NO_TOKEN
-from optimum_tpu.executor.stages import LOGPROBS
 from optimum_tpu.runtimes.protocol import Array
-
-
-@dataclass(frozen=True)
-class _Drawn:
-    """Tokens that are on the devices, a row for each of `sequences`."""
-
-    sequences: list[Sequence]
-    tokens: Array
-    logprobs: list[Array] | None  # the arrays of `LOGPROBS`, if any sequence wants them
-
-
-class _Logprobs(NamedTuple):
-    """The arrays of `LOGPROBS` on the host, with an entry for each row."""
-
-    chosen: list[float]
-    top_ids: list[list[int]]
-    top: list[list[float]]
 
 
 class _Scored(NamedTuple):
@@ -49,7 +29,7 @@ class DeviceExecutor:
         self.limits = programs.stages.limits
         self._sampler = Sampler(programs)
         self._has_state = False
-        self._drawn_rows: dict[Sequence, int] = {}  # of the last draw, until it is read
+        self._drawn_rows = [0] * self.limits.max_batch_size  # of each batch index, in the last draw
 
     @property
     def compilations(self) -> int:
@@ -60,29 +40,41 @@ class DeviceExecutor:
 
     def forward(self, step: Step) -> None:
         bucket = self.limits.token_bucket(step.tokens)
+        self._sampler.admit(step.admitted)
         if not self._has_state:
             self._start(step)
-        self._sampler.admit(step.admitted)
+        for copy in step.copies:
+            self.programs.run("copy_page", pages=np.array(copy, np.int32))
         self.programs.run("layers", bucket, batch=pack(step, self.limits, bucket, self._drawn_rows))
 
-    def sample(self, step: Step, draws: Draws) -> Callable[[], StepResult]:
+    def sample(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         result = self._score_prompts(step)
-        if not draws:
+        if not step.draws:
             return lambda: result
-        places = {chunk.sequence: end - 1 for chunk, end in _with_ends(step)}
-        sequences = list(draws)
-        rows = self._run_head([places[sequence] for sequence in sequences])
-        self._sampler.draw(draws, rows)
-        self._drawn_rows = {sequence: row for row, sequence in enumerate(sequences)}
-        tokens = self.programs.arrays["tokens"]
-        self.programs.runtime.start_read(tokens)
+        sequences = [chunk.sequence for chunk in step.draws]
+        for row, sequence in enumerate(sequences):
+            self._drawn_rows[sequence.batch_index] = row
+        rows = self.limits.row_bucket(len(sequences))
+        stage, uploads = self._sampler.prepare(step, masks, rows)
+        places = [end - 1 for chunk, end in _with_ends(step) if chunk.is_last and chunk.sequence.request.max_new_tokens]
         wants_logprobs = any(sequence.request.logprobs is not None for sequence in sequences)
-        logprobs = self._run_logprobs(rows) if wants_logprobs else None
-        return partial(self._read, _Drawn(sequences, tokens, logprobs), result)
+
+        run = self.programs.run
+        logprobs = []
+        for repeat in range(step.repeats):
+            if repeat:
+                run("layers", self.limits.token_bucket(step.tokens))
+                run(stage, rows)
+            else:
+                run(stage, rows, places=_padded(places, rows), **uploads)
+            if wants_logprobs:
+                run("logprobs", rows)
+                logprobs.append(self._start_read("logprobs"))
+        return partial(self._read, step, self._start_read("drawn"), logprobs, result)
 
     def reset(self) -> None:
         self._has_state = False
-        self._drawn_rows = {}
+        self._sampler = Sampler(self.programs)
         self.programs.drop_state()
 
     def close(self) -> None:
@@ -98,16 +90,10 @@ class DeviceExecutor:
         self.programs.run("reset")
         self._has_state = True
 
-    def _run_head(self, places: list[int]) -> int:
-        """Computes the logits at these places among the step's tokens, and returns the bucket of rows."""
-        rows = self.limits.row_bucket(len(places))
-        padding = places[:1] * (rows - len(places))
-        self.programs.run("head", rows, rows=np.array(places + padding, np.int32))
-        return rows
-
-    def _run_logprobs(self, rows: int, **given: np.ndarray) -> list[Array]:
-        self.programs.run("logprobs", rows, **given)
-        return [self.programs.arrays[name] for name in LOGPROBS]
+    def _start_read(self, name: str) -> Array:
+        array = self.programs.arrays[name]
+        self.programs.runtime.start_read(array)
+        return array
 
     def _score_prompts(self, step: Step) -> StepResult:
         """Gathers the logits or logprobs that callers want of their prompts, a bucket of rows at a time."""
@@ -121,7 +107,8 @@ class DeviceExecutor:
         most = self.limits.row_buckets[-1]
         for first in range(0, len(wanted), most):
             group = wanted[first : first + most]
-            rows = self._run_head([scored.place for scored in group])
+            rows = self.limits.row_bucket(len(group))
+            self.programs.run("head", rows, places=_padded([scored.place for scored in group], rows))
             if any(scored.sequence.request.logits for scored in group):
                 self._add_logits(result, group, rows)
             if any(scored.sequence.request.prompt_logprobs for scored in group):
@@ -140,32 +127,35 @@ class DeviceExecutor:
         next_tokens = np.zeros(self.limits.row_buckets[-1], np.int32)
         for row, scored in asking.items():
             next_tokens[row] = scored.sequence.tokens[scored.position + 1]
-        logprobs = self._read_logprobs(self._run_logprobs(rows, tokens=next_tokens))
+        self.programs.run("logprobs", rows, tokens=next_tokens)
+        logprobs = self.programs.runtime.read(self.programs.arrays["logprobs"])
         for row, scored in asking.items():
-            token = self._token(int(next_tokens[row]), logprobs, row, scored.sequence.request.logprobs or 0)
+            token = self._token(int(next_tokens[row]), logprobs[row], scored.sequence.request.logprobs or 0)
             result.prompt_logprobs.setdefault(scored.sequence, []).append(token)
 
-    def _read(self, drawn: _Drawn, result: StepResult) -> StepResult:
-        """Waits for the tokens, and returns `result` with them."""
-        ids = self.programs.runtime.read(drawn.tokens).tolist()
-        logprobs = self._read_logprobs(drawn.logprobs) if drawn.logprobs else None
-        self._drawn_rows = {}
-        for row, sequence in enumerate(drawn.sequences):
-            top = sequence.request.logprobs
-            if ids[row] == NO_TOKEN:
-                result.tokens[sequence] = [None]
-            elif logprobs is None or top is None:
-                result.tokens[sequence] = [Token(ids[row])]
-            else:
-                result.tokens[sequence] = [self._token(ids[row], logprobs, row, top)]
+    def _read(self, step: Step, drawn: Array, logprobs: list[Array], result: StepResult) -> StepResult:
+        """Waits for the tokens and the logprobs of each repeat, and returns `result` with them."""
+        read = self.programs.runtime.read
+        result.tokens = read(drawn)[-step.repeats :, : len(step.draws)].T.tolist()
+        if logprobs:
+            by_row = np.stack([read(array) for array in logprobs], axis=1)
+            for chunk, ids, rows in zip(step.draws, result.tokens, by_row):
+                if (top := chunk.sequence.request.logprobs) is not None:
+                    result.logprobs[chunk.sequence] = [self._token(id, row, top) for id, row in zip(ids, rows)]
         return result
 
-    def _read_logprobs(self, arrays: list[Array]) -> _Logprobs:
-        return _Logprobs(*(self.programs.runtime.read(array).tolist() for array in arrays))
+    def _token(self, id: int, logprobs: np.ndarray, top: int) -> Token:
+        """Returns a token with its `top` likeliest rivals, from a row of the stage `logprobs`."""
+        if not top:
+            return Token(id, logprobs.item(0))
+        top_ids, top_logprobs = (
+            logprobs[1:].reshape(2, MAX_TOP_LOGPROBS)[:, : min(top, self.limits.vocab_size)].tolist()
+        )
+        return Token(id, logprobs.item(0), tuple(zip(map(int, top_ids), top_logprobs)))
 
-    def _token(self, token: int, logprobs: _Logprobs, row: int, top: int) -> Token:
-        likeliest = tuple(zip(logprobs.top_ids[row], logprobs.top[row]))
-        return Token(token, logprobs.chosen[row], likeliest[: min(top, self.limits.vocab_size)])
+
+def _padded(places: list[int], rows: int) -> np.ndarray:
+    return np.array(places + places[:1] * (rows - len(places)), np.int32)
 
 
 def _with_ends(step: Step) -> Iterator[tuple[Chunk, int]]:

@@ -31,14 +31,12 @@ class LeadingPrograms(Programs):
                 finally:
                     self._hosts.receive()
 
-    def run(self, name: str, size: int = 0, /, **given: np.ndarray | str) -> None:
+    def run(self, name: str, size: int = 0, /, **uploads: np.ndarray) -> None:
         self._hosts.check()
         self.compile([(name, size)])
-        names = {key: value for key, value in given.items() if isinstance(value, str)}
-        uploads = {key: value for key, value in given.items() if not isinstance(value, str)}
-        self._hosts.send(["run", name, size, names], uploads)
+        self._hosts.send(["run", name, size], uploads)
         try:
-            super().run(name, size, **given)
+            super().run(name, size, **uploads)
         except Exception as error:  # the followers have started a step that this host will never join
             raise self._hosts.fail(f"a step failed ({error})") from error
 
@@ -58,8 +56,8 @@ def follow(programs: Programs, hosts: Hosts) -> NoReturn:
         ((call, uploads),) = hosts.receive()
         try:
             match call:
-                case ["run", name, size, names]:
-                    programs.run(name, size, **names, **uploads)
+                case ["run", name, size]:
+                    programs.run(name, size, **uploads)
                 case ["compile", keys]:
                     programs.compile(map(tuple, keys))
                     hosts.send("compiled")

@@ -1,17 +1,20 @@
 """Packs a `Step` into one array, since the host pays for each upload, and says how a program takes it apart."""
 
-from collections.abc import Callable, Mapping
+from array import array
 from functools import cache
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from optimum_tpu.engine.limits import Limits
-from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Step
+from optimum_tpu.graph import build as b
 from optimum_tpu.graph.batch import Batch
+from optimum_tpu.graph.ir import Node
+from optimum_tpu.graph.ops import Op
 
 
 class Tokens(NamedTuple):
@@ -20,9 +23,10 @@ class Tokens(NamedTuple):
     ids: Any
     is_pending: Any  # 1 for a token that the host has not read yet, and whose id is still on the devices
     pending_rows: Any  # where such a token lies in the last draw
+    last_positions: Any  # in a step that repeats, the last position that the token's sequence may run
 
 
-class Field(NamedTuple):
+class _Field(NamedTuple):
     """A part of the packed array."""
 
     start: int
@@ -31,53 +35,89 @@ class Field(NamedTuple):
 
 
 @cache
-def _fields(limits: Limits, bucket: int) -> list[Field]:
+def _fields(limits: Limits, bucket: int) -> list[_Field]:
     sequences = min(bucket, limits.max_batch_size)
     shapes = [(bucket,)] * len(Tokens._fields) + list(Batch.shapes(bucket, sequences, limits.pages_per_sequence))
     stops = accumulate(map(prod, shapes))
-    return [Field(stop - prod(shape), stop, shape) for stop, shape in zip(stops, shapes)]
+    return [_Field(stop - prod(shape), stop, shape) for stop, shape in zip(stops, shapes)]
 
 
 def packed_size(limits: Limits, bucket: int) -> int:
     return _fields(limits, bucket)[-1].stop
 
 
-def _view(packed: np.ndarray, field: Field) -> np.ndarray:
+def _cut(packed: np.ndarray | Node, field: _Field) -> np.ndarray | Node:
     start, stop, shape = field
-    return packed[start:stop].reshape(shape) if len(shape) > 1 else packed[start:stop]
+    if isinstance(packed, Node):
+        return b.reshape(b.narrow(packed, 0, start, stop), shape)
+    return packed[start:stop].reshape(shape)
 
 
-def unpack(packed: Any, limits: Limits, bucket: int, cut: Callable[[Any, Field], Any] = _view) -> tuple[Tokens, Batch]:
-    """Returns the fields of a packed step, each as `cut` takes it out: by default as a view."""
-    fields = [cut(packed, field) for field in _fields(limits, bucket)]
+def unpack(packed: np.ndarray | Node, limits: Limits, bucket: int) -> tuple[Tokens, Batch]:
+    """Returns the fields of a packed step: views of an array on the host, or nodes in a program."""
+    fields = [_cut(packed, field) for field in _fields(limits, bucket)]
     count = len(Tokens._fields)
     return Tokens(*fields[:count]), Batch(*fields[count:])
 
 
-def pack(step: Step, limits: Limits, bucket: int, drawn_rows: Mapping[Sequence, int]) -> np.ndarray:
-    """Returns the step, padded to `bucket` tokens. `drawn_rows` has each sequence's row in the last draw."""
+def pack(step: Step, limits: Limits, bucket: int, drawn_rows: list[int]) -> np.ndarray:
+    """Returns the step, padded to `bucket` tokens. `drawn_rows` has the row of each batch index in the last draw."""
     packed = np.zeros(packed_size(limits, bucket), np.int32)
     tokens, batch = unpack(packed, limits, bucket)
     _fill_tokens(tokens, step, drawn_rows)
-    for index, pages in enumerate(step.pages):
-        batch.table[index, : len(pages)] = pages
-    starts = np.array([chunk.start for chunk in step.chunks])
-    stops = np.array([chunk.stop for chunk in step.chunks])
-    batch.fill(starts, stops, limits.page_size, limits.pages)
+    for row, pages in zip(batch.table, step.pages):
+        row[: len(pages)] = pages
+    sequences, starts, stops, _ = zip(*step.chunks)
+    batch.fill(np.array(starts), np.array(stops), limits.page_size, limits.pages)
+    count = len(sequences)
+    if step.repeats > 1:
+        tokens.last_positions[:count] = [sequence.computed - 1 for sequence in sequences]
     if step.slots:
-        count = len(step.chunks)
         batch.read_slots[:count] = step.slots.read
         batch.write_slots[:count] = step.slots.write
-        batch.write_slots[count:] = limits.state_slots + 1  # past the slot of zeros
+        batch.write_slots[count:] = _no_slot(limits)
     return packed
 
 
-def _fill_tokens(tokens: Tokens, step: Step, drawn_rows: Mapping[Sequence, int]) -> None:
-    ids: list[int] = []
+def _no_slot(limits: Limits) -> int:
+    return limits.state_slots + 1  # past the slot of zeros
+
+
+def _fill_tokens(tokens: Tokens, step: Step, drawn_rows: list[int]) -> None:
+    ids = array("i")
+    pending_places = []
+    pending_rows = []
     for sequence, start, stop, _ in step.chunks:
         ids += sequence.tokens[start:stop]
         if stop > len(sequence.tokens):
-            tokens.is_pending[len(ids)] = 1
-            tokens.pending_rows[len(ids)] = drawn_rows[sequence]
+            pending_places.append(len(ids))
+            pending_rows.append(drawn_rows[sequence.batch_index])
             ids.append(0)
     tokens.ids[: len(ids)] = ids
+    tokens.is_pending[pending_places] = 1
+    tokens.pending_rows[pending_places] = pending_rows
+
+
+def repeated(tokens: Tokens, batch: Batch, limits: Limits) -> Node:
+    """Returns, on the devices, the packed step that follows a decode step: each sequence runs the token that it drew.
+
+    A sequence that has run its last position stays there, and writes nothing.
+    """
+    (bucket,) = batch.positions.shape
+    (sequences,) = batch.lengths.shape
+    goes_on = b.pointwise(Op.LT, batch.positions, tokens.last_positions)
+    sequence_goes_on = b.narrow(goes_on, 0, 0, sequences)
+    positions = b.pointwise(Op.ADD, batch.positions, goes_on)
+    table = b.reshape(batch.table, [prod(batch.table.shape)])
+    row_starts = b.pointwise(Op.MUL, batch.owners, limits.pages_per_sequence)
+    pages = b.take(table, 0, b.pointwise(Op.ADD, row_starts, b.pointwise(Op.FLOOR_DIVIDE, positions, limits.page_size)))
+    tokens = tokens._replace(is_pending=b.cast(goes_on, torch.int32), pending_rows=b.arange(bucket))
+    batch = batch._replace(
+        positions=positions,
+        lengths=b.pointwise(Op.ADD, batch.lengths, sequence_goes_on),
+        pages=b.where(goes_on, pages, limits.pages, torch.int32),
+        table=table,
+        read_slots=b.where(sequence_goes_on, batch.write_slots, batch.read_slots, torch.int32),
+        write_slots=b.where(sequence_goes_on, batch.write_slots, _no_slot(limits), torch.int32),
+    )
+    return b.cat([*tokens, *batch], 0)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.executor.stages import SAMPLER, Stage, Stages
+from optimum_tpu.executor.stages import SAMPLERS, Stage, Stages
 from optimum_tpu.graph.ir import Node
+from optimum_tpu.progress import wait_with_progress
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
 Key = tuple[str, int]  # a stage and its bucket
@@ -27,7 +28,7 @@ class _Compiled(NamedTuple):
 
 
 class _Upload(NamedTuple):
-    content: bytes
+    value: np.ndarray
     array: Array
 
 
@@ -38,7 +39,7 @@ class Programs:
         self.arrays = dict(weights)
         self._weight_names = frozenset(weights)
         self._compiled: dict[Key, _Compiled] = {}
-        self._uploads: dict[Node, _Upload] = {}
+        self._uploads: dict[str, _Upload] = {}
         self._compiling = threading.Lock()
 
     @property
@@ -49,8 +50,11 @@ class Programs:
         """Lists all that any request can need, slowest to compile first."""
         limits = self.stages.limits
         by_token = [("layers", tokens) for tokens in reversed(limits.token_buckets)]
-        by_row = [(name, rows) for name in ("head", "logprobs", "gather", *SAMPLER) for rows in limits.row_buckets]
-        return [*by_token, *by_row, ("load_history", 0), ("reset", 0)]
+        by_row = [
+            (name, rows) for name in (*SAMPLERS[::-1], "head", "logprobs", "gather") for rows in limits.row_buckets
+        ]
+        for_forks = [("copy_page", 0)] if limits.max_batch_size > 1 else []
+        return [*by_token, *by_row, *for_forks, ("load_history", 0), ("reset", 0)]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Compiles those that are missing, side by side."""
@@ -66,30 +70,30 @@ class Programs:
 
         with self._compiling, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             futures = [pool.submit(compile_one, key, self.stages.build(*key)) for key in self._missing(missing)]
-            for future in futures:
-                future.result()
+            wait_with_progress(futures, "Compiling")
 
     def _missing(self, keys: Iterable[Key]) -> list[Key]:
         return [key for key in dict.fromkeys(keys) if key not in self._compiled]
 
-    def run(self, name: str, size: int = 0, /, **given: np.ndarray | str) -> None:
-        """Starts a stage. An input is the array of its name, unless `given` has an upload or another name for it."""
+    def run(self, name: str, size: int = 0, /, **uploads: np.ndarray) -> None:
+        """Starts a stage. Each of its inputs is the array of that name, which an upload first replaces."""
         if (name, size) not in self._compiled:
             self.compile([(name, size)])
         program, reads, writes = self._compiled[name, size]
         arrays = self.arrays
-        inputs = {key: arrays[x] if isinstance(x, str) else self._upload(reads[key], x) for key, x in given.items()}
-        arguments = [inputs[key] if key in inputs else arrays[key] for key in reads]
+        for key, value in uploads.items():
+            if not self._holds(key, value):
+                arrays[key] = self.runtime.upload(reads[key], value)
+                self._uploads[key] = _Upload(value, arrays[key])
+        arguments = [arrays[key] for key in reads]
         for key in writes:  # first, so that the new values can take their memory
             arrays.pop(key, None)
         arrays.update(zip(writes, program(*arguments)))
 
-    def _upload(self, node: Node, value: np.ndarray) -> Array:
-        """Uploads a value, unless it is the input's last. An upload costs the host more than a launch does."""
-        content = value.tobytes()
-        if node not in self._uploads or self._uploads[node].content != content:
-            self._uploads[node] = _Upload(content, self.runtime.upload(node, value))
-        return self._uploads[node].array
+    def _holds(self, name: str, value: np.ndarray) -> bool:
+        """Tells whether the array is still an upload of this value. An upload costs the host more than a launch."""
+        last = self._uploads.get(name)
+        return last is not None and last.array is self.arrays.get(name) and np.array_equal(last.value, value)
 
     def drop_state(self) -> None:
         """Frees all but the weights."""

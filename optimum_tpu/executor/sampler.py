@@ -1,20 +1,20 @@
-"""Turns the sampling settings of a step's rows into uploads, and runs just the stages that they need."""
+"""Chooses the cheapest sampler that serves all of a step's rows, and turns their settings into its uploads."""
 
 from collections.abc import Iterable
 from hashlib import blake2b
 
 import numpy as np
 
-from optimum_tpu.engine.request import Sampling
+from optimum_tpu.engine.limits import MAX_REPEATS
+from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Draws
+from optimum_tpu.engine.step import Masks, Step
 from optimum_tpu.executor.programs import Programs
-from optimum_tpu.executor.sampling import NO_TOKEN
-from optimum_tpu.executor.stages import SAMPLER
+from optimum_tpu.executor.sampling import GENERATED, IN_PROMPT, IS_EOS, SHORTLIST
+from optimum_tpu.executor.stages import SAMPLERS, Settings
 
-_NO_PENALTIES = (1.0, 0.0, 0.0)
-_GREEDY = Sampling(seed=0)
 _HUGE_TOP_K = 2**31  # more than any vocabulary, and within what a float holds
+_COLDEST = 1e-30
 
 
 class Sampler:
@@ -22,85 +22,61 @@ class Sampler:
         self._programs = programs
         self._limits = programs.stages.limits
         self._vocabulary = programs.stages.width * self._limits.devices  # with its padding
-        self._loaded: set[int] = set()  # the batch indices whose history on the devices is their sequence's
+        # A row for each batch index, and a last one for padding.
+        self._padding = self._limits.max_batch_size
+        self._settings = np.array([Settings(history=self._padding)] * (self._padding + 1), np.float32)
+        self._plain_from = np.zeros(self._padding + 1)  # the length from which a sequence needs no sampler
+        self._unloaded: set[int] = set()  # the batch indices whose sequence needs a history, and has none there yet
+        self._unmasked_rows = 0  # the bucket for which the devices hold masks that allow everything, if any
 
     def admit(self, sequences: Iterable[Sequence]) -> None:
         """Notes that these sequences have taken over their batch indices."""
-        self._loaded.difference_update(sequence.batch_index for sequence in sequences)
+        for sequence in sequences:
+            index = sequence.batch_index
+            request = sequence.request
+            self._unloaded.discard(index)
+            if _is_adjusted(request) or _eos_allowed_from(request):
+                self._unloaded.add(index)
+            self._settings[index] = _settings(request, index if index in self._unloaded else self._padding)
+            is_always_sampled = request.sampling.temperature or _is_adjusted(request)
+            self._plain_from[index] = np.inf if is_always_sampled else _eos_allowed_from(request)
 
-    def draw(self, draws: Draws, rows: int) -> None:
-        """Replaces the head's greedy tokens, unless every row is plainly greedy."""
-        settings = [sequence.request.sampling for sequence in draws]
-        adjusted = {row: sequence for row, sequence in enumerate(draws) if _needs_history(sequence)}
-        is_masked = any(mask is not None for mask in draws.values())
-        if not (is_masked or adjusted or any(sampling.temperature for sampling in settings)):
-            return
+    def prepare(self, step: Step, masks: Masks, rows: int) -> tuple[str, dict[str, np.ndarray]]:
+        """Returns the stage that draws the step's tokens, and what to upload for it."""
+        indices = [chunk.sequence.batch_index for chunk in step.draws]
+        lengths = [chunk.stop for chunk in step.draws]
+        if not masks and (self._plain_from[indices] <= lengths).all():
+            return "head", {}
         # All at once, so that no later sampling value causes a compilation.
-        self._programs.compile([("load_history", 0), *((name, rows) for name in SAMPLER)])
-        run = self._programs.run
-        scores = "logits"
-        if adjusted:
-            self._adjust(adjusted, rows)
-            scores = "scores"
-        if is_masked:
-            run("constrain", rows, scores=scores, words=self._words(draws.values(), rows))
-            scores = "scores"
-
-        settings = [sampling if sampling.temperature else _GREEDY for sampling in settings]
-        settings += [_GREEDY] * (rows - len(settings))
-        temperature = _column([sampling.temperature or 1 for sampling in settings])
-        run("temperature", rows, scores=scores, temperature=temperature.clip(min=1e-30))
-        self._filter(settings, rows)
-        keys = b"".join(map(_noise_key, draws)).ljust(rows * 8, b"\0")
-        noise = _column([sampling is not _GREEDY for sampling in settings])
-        run("draw", rows, keys=np.frombuffer(keys, np.int32).reshape(rows, 2), noise=noise)
-
-    def _filter(self, settings: list[Sampling], rows: int) -> None:
-        run = self._programs.run
-        top_k = _column([min(sampling.top_k, _HUGE_TOP_K) for sampling in settings])
-        top_p = _column([sampling.top_p for sampling in settings])
-        min_p = _column([sampling.min_p for sampling in settings])
-        typical_p = _column([sampling.typical_p for sampling in settings])
-        if top_k.any():
-            run("top_k", rows, k=top_k)
-        if min_p.any() or (top_p < 1).any():
-            run("top_p", rows, p=top_p, min_p=min_p)
-        if (typical_p < 1).any():
-            run("typical", rows, p=typical_p)
-
-    def _adjust(self, adjusted: dict[int, Sequence], rows: int) -> None:
-        """Applies the biases and penalties of the sequences in these rows."""
-        indices = np.full(rows, self._limits.max_batch_size, np.int32)  # whose history stays empty
-        newest = np.full(rows, NO_TOKEN, np.int32)
-        penalties = np.full((rows, 3), _NO_PENALTIES, np.float32)
-        for row, sequence in adjusted.items():
-            indices[row] = sequence.batch_index
-            penalties[row] = _penalties(sequence)
-            eos_becomes_allowed = sequence.generated == sequence.request.min_new_tokens
-            if eos_becomes_allowed or sequence.batch_index not in self._loaded:
-                self._load_history(sequence)
-            else:
-                newest[row] = sequence.tokens[-1]
-        self._programs.run("adjust", rows, scores="logits", indices=indices, newest=newest, penalties=penalties)
+        self._programs.compile([*((name, rows) for name in SAMPLERS), ("load_history", 0)])
+        if not self._unloaded.isdisjoint(indices):
+            for chunk in step.draws:
+                if chunk.sequence.batch_index in self._unloaded:
+                    self._load_history(chunk.sequence)
+        settings = self._settings[indices + [self._padding] * (rows - len(indices))]
+        uploads = {"settings": settings, "turns": _turns(step, rows)}
+        if masks or self._unmasked_rows != rows:
+            uploads["words"] = self._words([masks.get(chunk.sequence) for chunk in step.draws], rows)
+            self._unmasked_rows = 0 if masks else rows
+        return _cheapest_sampler(Settings(*settings.T)), uploads
 
     def _load_history(self, sequence: Sequence) -> None:
-        """Uploads the sequence's biases, and which tokens it has seen so far."""
+        """Uploads the sequence's biases, and which tokens it has seen so far. From then on the devices count."""
         request = sequence.request
         prompt, generated = np.split(np.array(sequence.tokens), [len(request.prompt)])
-        seen = np.zeros(self._vocabulary, np.int32)
-        seen[prompt] = 1
-        np.add.at(seen, generated, 2)
+        history = np.zeros(self._vocabulary, np.int32)
+        history[prompt] = IN_PROMPT
+        history[[token for token in request.eos_token_ids if 0 <= token < len(history)]] += IS_EOS
+        np.add.at(history, generated, GENERATED)
         bias = np.zeros(self._vocabulary, np.float32)
         bias[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
-        if sequence.generated < request.min_new_tokens:
-            bias[[token for token in request.eos_token_ids if 0 <= token < len(bias)]] = -np.inf
         self._programs.run(
             "load_history",
             index=np.array([sequence.batch_index], np.int32),
-            seen_row=seen.reshape(self._limits.devices, -1),
-            bias_row=bias.reshape(self._limits.devices, -1),
+            history=history.reshape(self._limits.devices, -1),
+            bias=bias.reshape(self._limits.devices, -1),
         )
-        self._loaded.add(sequence.batch_index)
+        self._unloaded.remove(sequence.batch_index)
 
     def _words(self, masks: Iterable[np.ndarray | None], rows: int) -> np.ndarray:
         """Returns the masks' bits as `[devices * rows, words on each device]`."""
@@ -113,21 +89,55 @@ class Sampler:
         return words.reshape(rows, devices, -1).swapaxes(0, 1).reshape(devices * rows, -1)
 
 
-def _column(values: list) -> np.ndarray:
-    return np.array(values, np.float32)[:, None]
+def _is_adjusted(request: Request) -> bool:
+    sampling = request.sampling
+    has_penalty = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return bool(has_penalty or sampling.logit_bias)
 
 
-def _penalties(sequence: Sequence) -> tuple[float, float, float]:
-    sampling = sequence.request.sampling
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+def _eos_allowed_from(request: Request) -> int:
+    """Returns the length from which the request may draw an EOS token, or 0 if it always may."""
+    return len(request.prompt) + request.min_new_tokens if request.min_new_tokens and request.eos_token_ids else 0
 
 
-def _needs_history(sequence: Sequence) -> bool:
-    request = sequence.request
-    holds_back_eos = request.min_new_tokens and request.eos_token_ids and sequence.generated < request.min_new_tokens
-    return bool(holds_back_eos or request.sampling.logit_bias or _penalties(sequence) != _NO_PENALTIES)
+def _settings(request: Request, history: int) -> Settings:
+    sampling = request.sampling
+    greedy = Settings(history, sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    if not sampling.temperature:
+        return greedy
+    return greedy._replace(
+        noise=1,
+        temperature=max(sampling.temperature, _COLDEST),
+        top_k=min(sampling.top_k, _HUGE_TOP_K),
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        typical_p=sampling.typical_p,
+    )
 
 
-def _noise_key(sequence: Sequence) -> bytes:
-    sampling = sequence.request.sampling
-    return blake2b(b"%d %d %d" % (sampling.seed, sampling.choice, sequence.generated), digest_size=8).digest()
+def _cheapest_sampler(settings: Settings) -> str:
+    has_top_k = settings.top_k > 0
+    has_top_p = settings.top_p < 1
+    if (settings.typical_p < 1).any() or (settings.top_k > SHORTLIST).any():
+        return "sample_any"
+    if has_top_k.any():
+        return "sample_any" if (has_top_p & ~has_top_k).any() else "sample_shortlist"
+    return "sample_top_p" if has_top_p.any() or settings.min_p.any() else "sample"
+
+
+def _turns(step: Step, rows: int) -> np.ndarray:
+    """Returns `[MAX_REPEATS, rows, 3]`: the two words of a draw's key, and whether it holds EOS back."""
+    keys = []
+    held_repeats = []
+    for sequence, _, length, _ in step.draws:
+        request = sequence.request
+        stream = b"%d %d " % (request.sampling.seed, request.sampling.choice)
+        generated = length - len(request.prompt)
+        for place in range(generated, generated + step.repeats):
+            keys.append(blake2b(b"%b%d" % (stream, place), digest_size=8).digest())
+        held_repeats.append(min(request.min_new_tokens - generated, MAX_REPEATS))
+    count = len(step.draws)
+    turns = np.zeros((MAX_REPEATS, rows, 3), np.int32)
+    turns[: step.repeats, :count, :2] = np.frombuffer(b"".join(keys), np.int32).reshape(count, -1, 2).swapaxes(0, 1)
+    turns[:, :count, 2] = np.arange(MAX_REPEATS)[:, None] < held_repeats
+    return turns

@@ -1,4 +1,4 @@
-"""The sampler, in PyTorch, as small functions that compile apart. A step runs only those that its rows need.
+"""The sampler, in PyTorch, as small functions that the stages put together.
 
 Scores start as `[rows, vocabulary / devices]`, with `ids` saying which tokens a device holds. `apply_temperature` turns
 them into `[rows / devices, vocabulary]`, so that the searches which follow need no collective. Nothing sorts the
@@ -10,10 +10,15 @@ import math
 import torch
 from torch import Tensor
 
+from optimum_tpu.engine.request import NO_TOKEN
 from optimum_tpu.graph.capture import markers
 from optimum_tpu.graph.splits import VOCABULARY_BLOCK
 
-NO_TOKEN = -1  # drawn for a row whose scores are NaN, or all -inf
+SHORTLIST = 64  # the largest top-k that needs no search. Model cards ask for 20, 40, 50 or 64.
+# A token's entry in a sequence's history is a sum of these.
+IN_PROMPT = 1
+IS_EOS = 2
+GENERATED = 4  # for each time
 _DEPTH = 104.0  # float32 has no probability left this far below the best score
 _BITS = 30  # of a threshold, which leave an interval of 1e-7, the precision of a logit
 
@@ -33,42 +38,34 @@ def uniform(bits: Tensor) -> Tensor:
     return ((bits & (steps - 1)).float() + 0.5) / steps
 
 
-def _pad(tokens: Tensor, size: int) -> Tensor:
-    """Gives every bucket's tokens one shape, so that the next step's program does not depend on this one's rows."""
-    return torch.cat([tokens, tokens.new_zeros(size - tokens.shape[0])])
+def widen(logits: Tensor, ids: Tensor, *, vocab_size: int) -> Tensor:
+    """Returns the logits in float32, with the padding ids ruled out."""
+    return torch.where(ids < vocab_size, logits.float(), -math.inf)
 
 
-def greedy(logits: Tensor, ids: Tensor, *, vocab_size: int, devices: int, size: int) -> tuple[Tensor, Tensor]:
-    """Returns the best tokens `[size]`, and the logits in float32 with the padding ids ruled out."""
-    logits = torch.where(ids < vocab_size, logits.float(), -math.inf)
-    best = torch.stack([logits.amax(1), (logits.argmax(1).int() + ids[:1]).float()], 1)  # exact below 2**24
+def greedy(scores: Tensor, ids: Tensor, *, devices: int) -> Tensor:
+    best = torch.stack([scores.amax(1), (scores.argmax(1).int() + ids[:1]).float()], 1)  # exact below 2**24
     scores, tokens = markers.all_gather(best[:, None], 1, devices).unbind(2)
     token = tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0].int()
-    return _pad(torch.where(scores.amax(1).abs() < math.inf, token, NO_TOKEN), size), logits
+    return torch.where(scores.amax(1).abs() < math.inf, token, NO_TOKEN)
 
 
-def load_history(
-    index: Tensor, seen_row: Tensor, bias_row: Tensor, seen: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Replaces one sequence's rows of seen and bias `[sequences, V]`.
+def adjust(scores: Tensor, history: Tensor, bias: Tensor, holds_eos: Tensor, *penalties: Tensor) -> Tensor:
+    """Applies each row's bias and its three penalties `[rows, 1]`, and rules out EOS where `holds_eos` is 1."""
+    repetition, frequency, presence = penalties
+    scores = torch.where((history & (holds_eos * IS_EOS)) > 0, -math.inf, scores + bias)
+    was_seen = (history & ~IS_EOS) > 0
+    scores = torch.where(was_seen, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
+    generated = (history // GENERATED).float()
+    return scores - frequency * generated - presence * (generated > 0)
 
-    A token's count in `seen` is 1 if it is in the prompt, plus 2 for each time that it was generated.
-    """
-    return seen.index_put((index,), seen_row), bias.index_put((index,), bias_row)
 
-
-def adjust(
-    scores: Tensor, ids: Tensor, indices: Tensor, newest: Tensor, penalties: Tensor, bias: Tensor, seen: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Counts each row's newest token, or NO_TOKEN, and applies penalties `[rows, 3]`. Returns scores and seen."""
-    counts = seen.index_select(0, indices) + (ids == newest[:, None]).int() * 2
-    repetition, frequency, presence = penalties.split(1, dim=1)
-    scores = scores + bias.index_select(0, indices)
-    scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
-    generated = (counts // 2).float()
-    column = (newest - ids[:1]).clamp(0, ids.shape[0] - 1)
-    seen = seen.index_put((indices, column), counts.gather(1, column[:, None].long())[:, 0])
-    return scores - frequency * generated - presence * (generated > 0), seen
+def count(histories: Tensor, indices: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
+    """Adds each row's token to the history at its index. The last history must stay empty."""
+    columns = (tokens - ids[:1]).clamp(0, ids.shape[0] - 1)
+    counts = (columns + ids[:1] == tokens) & (indices < histories.shape[0] - 1)
+    entries = histories.flatten().index_select(0, indices * histories.shape[1] + columns)
+    return histories.index_put((indices, columns), entries + counts.int() * GENERATED)
 
 
 def constrain(scores: Tensor, words: Tensor) -> Tensor:
@@ -107,6 +104,20 @@ def top_p(scores: Tensor, p: Tensor, min_p: Tensor, *, bits: int) -> Tensor:
     return torch.where(keep & (weights >= min_p), scores, -math.inf)
 
 
+def shortlist(scores: Tensor, k: Tensor, p: Tensor, min_p: Tensor) -> Tensor:
+    """Does what `top_k` and then `top_p` do, for k up to `SHORTLIST`. A row whose k is 0 must have a p of 1.
+
+    Both thresholds are among the best scores. They then apply to the whole row, since any number of tokens may tie.
+    """
+    best, _ = _largest(scores, SHORTLIST)
+    last = (k - 1).clamp(min=0)
+    weights = scores.exp()
+    total = torch.where(scores >= best.gather(1, last.long()), weights, 0.0).sum(1, keepdim=True)
+    falls_short = (p >= 1) | (best.exp().cumsum(1) < (p * total).clamp(min=1.0))
+    threshold = best.gather(1, torch.minimum(falls_short.float().sum(1, keepdim=True), last).long())
+    return torch.where(((k == 0) | (scores >= threshold)) & (weights >= min_p), scores, -math.inf)
+
+
 def typical(scores: Tensor, p: Tensor, *, bits: int) -> Tensor:
     logprobs = scores.log_softmax(1)
     probabilities = logprobs.exp()
@@ -115,7 +126,7 @@ def typical(scores: Tensor, p: Tensor, *, bits: int) -> Tensor:
     return torch.where((p >= 1) | keep, scores, -math.inf)
 
 
-def draw(scores: Tensor, keys: Tensor, noise: Tensor, *, devices: int, size: int) -> Tensor:
+def draw(scores: Tensor, keys: Tensor, noise: Tensor, *, devices: int) -> Tensor:
     """Draws by the Gumbel-max trick, with noise hashed from keys `[rows, 2]` and the token.
 
     `noise` `[rows, 1]` is 0 for a greedy row, and otherwise 1.
@@ -123,11 +134,11 @@ def draw(scores: Tensor, keys: Tensor, noise: Tensor, *, devices: int, size: int
     bits = hash32(hash32(torch.arange(scores.shape[1], dtype=torch.int32) ^ keys[:, :1]) + keys[:, 1:])
     scores = scores - noise * (-uniform(bits).log()).log()
     tokens = torch.where(scores.amax(1) > -math.inf, scores.argmax(1).int(), NO_TOKEN)
-    return _pad(markers.all_gather(tokens, 0, devices), size)
+    return markers.all_gather(tokens, 0, devices)
 
 
-def logprobs(logits: Tensor, ids: Tensor, tokens: Tensor, *, devices: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each row's logprob of its token, `[rows]`; and its likeliest tokens' ids and logprobs, `[rows, top]`."""
+def logprobs(logits: Tensor, ids: Tensor, tokens: Tensor, *, devices: int, top: int) -> Tensor:
+    """Returns `[rows, 1 + 2 * top]`: a row's logprob of its token, its likeliest tokens' ids, and their logprobs."""
     rows = logits.shape[0]
     top_logits, top_columns = _largest(logits, top)
     top_ids = (top_columns + ids[:1]).float()
@@ -141,7 +152,7 @@ def logprobs(logits: Tensor, ids: Tensor, tokens: Tensor, *, devices: int, top: 
     peak = log_sums.amax(1)
     log_sum = (log_sums[:, :, 0] - peak).exp().sum(1, keepdim=True).log() + peak
     top_logits, places = top_logits.flatten(1).topk(top)
-    return (chosen.amax(1) - log_sum)[:, 0], top_ids.flatten(1).gather(1, places).int(), top_logits - log_sum
+    return torch.cat([chosen.amax(1) - log_sum, top_ids.flatten(1).gather(1, places), top_logits - log_sum], 1)
 
 
 def _largest(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,15 @@
 """The programs that a step is made of. They compile apart, so their shapes add up and do not multiply.
 
+A step runs `layers`, compiled for each token bucket, and then `head` or one of `SAMPLERS`, for each row bucket.
 Stages pass arrays to each other by name, and the arrays stay on the devices:
 
-    layers      batch, tokens, caches  ->  caches, hidden      one for each token bucket
-    head        hidden, rows           ->  tokens, logits      this and the rest: one for each row bucket
-    adjust, constrain, temperature, top_k, top_p, typical      scores -> scores
-    draw        scores                 ->  tokens
+    layers      batch, tokens, caches                          ->  caches, hidden, the next batch
+    head        hidden, places                                 ->  logits, tokens, drawn
+    a sampler   the same, settings, turns, words, histories    ->  the same, histories, the next turns
+    logprobs    logits, tokens                                 ->  logprobs
+
+A stage leaves behind what its next repeat needs, so the repeats of a step take no upload. Whatever is large is updated
+in place, so the host can queue many repeats without taking memory for each.
 """
 
 from collections.abc import Callable
@@ -13,15 +17,15 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.limits import MAX_REPEATS, Limits
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.executor import sampling
-from optimum_tpu.executor.packing import Field, Tokens, packed_size, unpack
+from optimum_tpu.executor.packing import Tokens, packed_size, repeated, unpack
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph import saved
 from optimum_tpu.graph.capture.trace import trace
@@ -31,11 +35,26 @@ from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes import state
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.graph.state import AllTokens, PerSequence, Retention
+from optimum_tpu.graph.tensors import TensorType
 
-SAMPLER = ("adjust", "constrain", "temperature", "top_k", "top_p", "typical", "draw")
-LOGPROBS = ("logprobs", "top_ids", "top_logprobs")  # the arrays that the stage `logprobs` writes
+SAMPLERS = ("sample", "sample_shortlist", "sample_top_p", "sample_any")  # by the filters that they can apply
 _int = partial(b.placeholder, dtype=torch.int32)
 _float = partial(b.placeholder, dtype=torch.float32)
+
+
+class Settings(NamedTuple):
+    """The columns of a sampler's `settings`, which are float32 and have a row for each draw."""
+
+    history: Any  # the index of the row's history and biases
+    repetition_penalty: Any = 1.0
+    frequency_penalty: Any = 0.0
+    presence_penalty: Any = 0.0
+    noise: Any = 0.0  # 0 for a greedy row, and otherwise 1
+    temperature: Any = 1.0
+    top_k: Any = 0.0
+    top_p: Any = 1.0
+    min_p: Any = 0.0
+    typical_p: Any = 1.0
 
 
 @dataclass(frozen=True)
@@ -69,13 +88,19 @@ class Stages:
             AllTokens(): (limits.pages, limits.page_size),
             PerSequence(): (limits.state_slots + 1,),  # the last holds zeros
         }
-        self._states = state.placeholders(state.find_states(parts.layers, state_of), pool_shapes)
-        self._tokens = _int("tokens", (limits.row_buckets[-1],))
-        row = parts.head.inputs[0]
-        self._hidden = b.placeholder("hidden", row.type.shape_for(limits.token_buckets[-1]), row.dtype, row.per_device)
+        states = state.find_states(parts.layers, state_of)
+        self._states = state.placeholders(states, pool_shapes)
+        self._pages = [
+            x for kept, arrays in zip(states, self._states) for x in arrays if kept.spec.retention == AllTokens()
+        ]
+        most_rows = limits.row_buckets[-1]
+        self._hidden = _rows_like("hidden", parts.head.inputs[0], limits.token_buckets[-1])
+        self._logits = _rows_like("logits", parts.head.outputs[0], most_rows)
+        self._tokens = _int("tokens", (most_rows,))
+        self._drawn = _int("drawn", (MAX_REPEATS, most_rows))  # the latest tokens come last
         history = (limits.max_batch_size + 1, self.width)  # the last stays empty, for rows that need none
-        self._seen = _int("seen", history, per_device=True)
-        self._bias = _float("bias", history, per_device=True)
+        self._histories = _int("histories", history, per_device=True)
+        self._biases = _float("biases", history, per_device=True)
 
     def build(self, name: str, size: int) -> Stage:
         stage: Stage = getattr(self, name)(size)
@@ -83,108 +108,148 @@ class Stages:
         return stage
 
     def reset(self, _: int) -> Stage:
-        arrays = (*chain(*self._states), self._hidden, self._seen, self._bias, self._tokens)
-        return Stage.of({x.name: b.full(x.type, 0, x.per_device) for x in arrays})
+        sampler = (self._logits, self._tokens, self._drawn, self._histories, self._biases)
+        return Stage.of(
+            {x.name: b.full(x.type, 0, x.per_device) for x in (*chain(*self._states), self._hidden, *sampler)}
+        )
 
     def layers(self, bucket: int) -> Stage:
-        def cut(packed: Node, field: Field) -> Node:
-            return b.reshape(b.narrow(packed, 0, field.start, field.stop), field.shape)
-
         packed = _int("batch", (packed_size(self.limits, bucket),))
-        tokens, batch = unpack(packed, self.limits, bucket, cut)
+        tokens, batch = unpack(packed, self.limits, bucket)
         layers = closed(*self.parts.layers.sized(bucket).applied(self._token_ids(tokens), batch.positions))
         hidden, states = state.with_state(layers, self._state_of, self._states, batch)
         in_place = dict(zip(chain(*self._states), chain(*states)))
         # In place: XLA keeps temporaries in an output's memory, and a GPU's launch is slow when their addresses move.
         in_place[self._hidden] = b.overwrite(self._hidden, hidden)
+        in_place[packed] = repeated(tokens, batch, self.limits)
         return Stage.of({}, in_place)
 
     def _token_ids(self, tokens: Tokens) -> Node:
         drawn = b.pointwise(Op.MAXIMUM, b.take(self._tokens, 0, tokens.pending_rows), 0)  # it may be NO_TOKEN
         return b.where(b.pointwise(Op.EQ, tokens.is_pending, 1), drawn, tokens.ids, torch.int32)
 
+    def copy_page(self, _: int) -> Stage:
+        source_and_target = _int("pages", (2,))
+        source = b.narrow(source_and_target, 0, 0, 1)
+        target = b.narrow(source_and_target, 0, 1, 2)
+        return Stage.of({}, {pages: b.put(pages, b.take(pages, 0, source), target) for pages in self._pages})
+
     def head(self, rows: int) -> Stage:
-        (logits,) = self.parts.head.sized(rows).applied(b.take(self._hidden, 0, _int("rows", (rows,))))
-        tokens, logits = _traced(
-            sampling.greedy,
-            logits,
-            self._ids,
-            vocab_size=self.limits.vocab_size,
-            devices=self.limits.devices,
-            size=self._tokens.shape[0],
-        )
-        return Stage.of({"tokens": tokens, "logits": logits})
+        """Computes the logits, and draws the best token of each row. The samplers compute them too."""
+        logits = self._logits_at_places(rows)
+        tokens = _traced(sampling.greedy, self._scores(logits), self._ids, devices=self.limits.devices)
+        return self._drawing(logits, tokens, {})
+
+    def sample(self, rows: int) -> Stage:
+        return self._sampler(rows, lambda scores, _: scores)
+
+    def sample_shortlist(self, rows: int) -> Stage:
+        return self._sampler(rows, lambda scores, x: _traced(sampling.shortlist, scores, x.top_k, x.top_p, x.min_p))
+
+    def sample_top_p(self, rows: int) -> Stage:
+        return self._sampler(rows, self._top_p)
+
+    def sample_any(self, rows: int) -> Stage:
+        def every_filter(scores: Node, settings: Settings) -> Node:
+            scores = _traced(sampling.top_k, scores, settings.top_k, bits=self.limits.search_bits)
+            scores = self._top_p(scores, settings)
+            return _traced(sampling.typical, scores, settings.typical_p, bits=self.limits.search_bits)
+
+        return self._sampler(rows, every_filter)
 
     def gather(self, rows: int) -> Stage:
-        logits = b.all_gather(self._split_by_vocabulary("logits", rows), 1, self.limits.devices)
+        logits = b.all_gather(b.cast(b.narrow(self._logits, 0, 0, rows), torch.float32), 1, self.limits.devices)
         return Stage.of({"gathered": b.narrow(logits, 1, 0, self.limits.vocab_size)})
 
     def logprobs(self, rows: int) -> Stage:
-        inputs = (self._split_by_vocabulary("logits", rows), self._ids, self._tokens)
-        outputs = _traced(sampling.logprobs, *inputs, devices=self.limits.devices, top=MAX_TOP_LOGPROBS)
-        return Stage.of(dict(zip(LOGPROBS, outputs)))
+        inputs = (self._scores(b.narrow(self._logits, 0, 0, rows)), self._ids, self._tokens)
+        logprobs = _traced(sampling.logprobs, *inputs, devices=self.limits.devices, top=MAX_TOP_LOGPROBS)
+        return Stage.of({"logprobs": logprobs})
 
     def load_history(self, _: int) -> Stage:
-        seen_row = _int("seen_row", (1, self.width), per_device=True)
-        bias_row = _float("bias_row", (1, self.width), per_device=True)
-        seen, bias = _traced(sampling.load_history, _int("index", (1,)), seen_row, bias_row, self._seen, self._bias)
-        return Stage.of({}, {self._seen: seen, self._bias: bias})
+        index = _int("index", (1,))
+        history = _int("history", (1, self.width), per_device=True)
+        bias = _float("bias", (1, self.width), per_device=True)
+        in_place = {
+            self._histories: b.put(self._histories, history, index),
+            self._biases: b.put(self._biases, bias, index),
+        }
+        return Stage.of({}, in_place)
 
-    def adjust(self, rows: int) -> Stage:
-        scores = self._split_by_vocabulary("scores", rows)
-        uploads = (_int("indices", (rows,)), _int("newest", (rows,)), _float("penalties", (rows, 3)))
-        scores, seen = _traced(sampling.adjust, scores, self._ids, *uploads, self._bias, self._seen)
-        return Stage.of({"scores": scores}, {self._seen: seen})
+    def _logits_at_places(self, rows: int) -> Node:
+        (logits,) = self.parts.head.sized(rows).applied(b.take(self._hidden, 0, _int("places", (rows,))))
+        return logits
 
-    def constrain(self, rows: int) -> Stage:
+    def _scores(self, logits: Node) -> Node:
+        return _traced(sampling.widen, logits, self._ids, vocab_size=self.limits.vocab_size)
+
+    def _top_p(self, scores: Node, settings: Settings) -> Node:
+        return _traced(sampling.top_p, scores, settings.top_p, settings.min_p, bits=self.limits.search_bits)
+
+    def _sampler(self, rows: int, apply_filters: Callable[[Node, Settings], Node]) -> Stage:
+        """Builds a whole sampler. A row without penalties or a mask reads a shared, empty one, which costs little."""
+        devices = self.limits.devices
+        table = _float("settings", (rows, len(Settings._fields)))
+        settings = _columns(table)
+        # For each repeat and each row: the two words of its noise's key, and whether EOS is still held back.
+        turns = _int("turns", (MAX_REPEATS, rows, 3))
+        turn = b.reshape(b.narrow(turns, 0, 0, 1), (rows, 3))
         words = _int("words", (rows, self.width // 32), per_device=True)
-        (scores,) = _traced(sampling.constrain, self._split_by_vocabulary("scores", rows), words)
-        return Stage.of({"scores": scores})
 
-    def temperature(self, rows: int) -> Stage:
-        inputs = (self._split_by_vocabulary("scores", rows), self._column("temperature", rows))
-        (scores,) = _traced(sampling.apply_temperature, *inputs, devices=self.limits.devices)
-        return Stage.of({"scores": scores})
+        logits = self._logits_at_places(rows)
+        indices = b.reshape(b.cast(settings.history, torch.int32), (rows,))
+        history = b.take(self._histories, 0, indices)
+        bias = b.take(self._biases, 0, indices)
+        penalties = (settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty)
+        scores = _traced(sampling.adjust, self._scores(logits), history, bias, b.narrow(turn, 1, 2, 3), *penalties)
+        scores = _traced(sampling.constrain, scores, words)
 
-    def top_k(self, rows: int) -> Stage:
-        return self._filter(sampling.top_k, rows, "k")
+        settings = _columns(self._own_rows(table))
+        scores = _traced(sampling.apply_temperature, scores, settings.temperature, devices=devices)
+        scores = apply_filters(scores, settings)
+        keys = b.narrow(self._own_rows(turn), 1, 0, 2)
+        tokens = _traced(sampling.draw, scores, keys, settings.noise, devices=devices)
 
-    def top_p(self, rows: int) -> Stage:
-        return self._filter(sampling.top_p, rows, "p", "min_p")
+        histories = _traced(sampling.count, self._histories, indices, tokens, self._ids)
+        next_turns = _shifted(turns, b.narrow(turns, 0, 0, 1))
+        return self._drawing(logits, tokens, {self._histories: histories, turns: next_turns})
 
-    def typical(self, rows: int) -> Stage:
-        return self._filter(sampling.typical, rows, "p")
+    def _own_rows(self, table: Node) -> Node:
+        """Returns the rows whose whole scores this device has after `apply_temperature`."""
+        if self.limits.devices == 1:
+            return table
+        share = table.shape[0] // self.limits.devices
+        device = b.pointwise(Op.FLOOR_DIVIDE, b.narrow(self._ids, 0, 0, 1), self.width)
+        return b.take(table, 0, b.pointwise(Op.ADD, b.pointwise(Op.MUL, device, share), b.arange(share)))
 
-    def draw(self, rows: int) -> Stage:
-        devices = self.limits.devices
-        keys = _int("keys", (rows // devices, 2), per_device=True)
-        inputs = (self._split_by_row("scores", rows), keys, self._column("noise", rows))
-        (tokens,) = _traced(sampling.draw, *inputs, devices=devices, size=self._tokens.shape[0])
-        return Stage.of({"tokens": tokens})
-
-    def _filter(self, function: Callable[..., Any], rows: int, *columns: str) -> Stage:
-        inputs = (self._split_by_row("scores", rows), *(self._column(name, rows) for name in columns))
-        (scores,) = _traced(function, *inputs, bits=self.limits.search_bits)
-        return Stage.of({"scores": scores})
-
-    def _split_by_vocabulary(self, name: str, rows: int) -> Node:
-        return _float(name, (rows, self.width), per_device=True)
-
-    def _split_by_row(self, name: str, rows: int) -> Node:
-        devices = self.limits.devices
-        return _float(name, (rows // devices, self.width * devices), per_device=True)
-
-    def _column(self, name: str, rows: int) -> Node:
-        return _float(name, (rows // self.limits.devices, 1), per_device=True)
+    def _drawing(self, logits: Node, tokens: Node, in_place: dict[Node, Node]) -> Stage:
+        """Returns the stage that leaves these logits and tokens for later stages, and the tokens for the host."""
+        tokens = b.overwrite(self._tokens, tokens)
+        in_place = {self._logits: b.overwrite(self._logits, logits), self._tokens: tokens, **in_place}
+        return Stage.of({"drawn": _shifted(self._drawn, b.unsqueeze(tokens, 0))}, in_place)
 
 
-def _traced(function: Callable[..., Any], *inputs: Node, **settings: int) -> tuple[Node, ...]:
+def _rows_like(name: str, row: Node, rows: int) -> Node:
+    return b.placeholder(name, row.type.shape_for(rows), row.dtype, row.per_device)
+
+
+def _columns(table: Node) -> Settings:
+    return Settings(*(b.narrow(table, 1, column, column + 1) for column in range(table.shape[1])))
+
+
+def _shifted(queue: Node, last: Node) -> Node:
+    """Drops an array's first row, and appends `last`."""
+    return b.cat([b.narrow(queue, 0, 1, queue.shape[0]), last], 0)
+
+
+def _traced(function: Callable[..., Any], *inputs: Node, **settings: int) -> Node:
     """Applies one of the functions of `sampling.py` to nodes."""
-    blanks = [b.placeholder("", x.shape, x.dtype) for x in inputs]
-    key = repr((_sampling_source(), function.__name__, [x.type for x in inputs], settings))
-    return saved.remembered(key, lambda: trace(partial(function, **settings), blanks)).applied(*inputs)
+    (result,) = _graph_of(function, tuple(x.type for x in inputs), **settings).applied(*inputs)
+    return result
 
 
 @cache
-def _sampling_source() -> str:
-    return Path(sampling.__file__).read_text()
+def _graph_of(function: Callable[..., Any], types: tuple[TensorType, ...], **settings: int) -> Graph:
+    blanks = [b.placeholder("", x.shape, x.dtype) for x in types]
+    key = repr((Path(sampling.__file__).read_text(), function.__name__, types, settings))
+    return saved.remembered(key, lambda: trace(partial(function, **settings), blanks))

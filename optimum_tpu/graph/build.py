@@ -131,6 +131,10 @@ def overwrite(x: Node, rows: Node) -> Node:
     return Node(Op.OVERWRITE, (x, rows), x.type)
 
 
+def put(x: Node, rows: Node, index: Node) -> Node:
+    return Node(Op.PUT, (x, rows, index), x.type)
+
+
 def reduce(op: Op, x: Node, dim: int) -> Node:
     dtype = torch.int32 if op is Op.ARGMAX else x.dtype
     return Node(op, (x,), x.type.resized(dim, 1).to(dtype), Along(dim % x.ndim))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from optimum_tpu.arithmetic import ceil_div, next_power_of_two, round_down
-from optimum_tpu.engine.limits import SLOTS_PER_SEQUENCE, Limits
+from optimum_tpu.engine.limits import SLOTS_PER_SEQUENCE, Limits, Pace
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes import state
@@ -11,6 +11,7 @@ from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.graph.state import AllTokens, PerSequence
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.protocol import Runtime
+from optimum_tpu.slices import GENERATIONS
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,41 @@ class _Defaults:
     max_step_tokens: int
     max_batch_size: int
     page_size: int
+    gigabytes_per_second: float  # that a step reads on one device
+    flops_per_byte: float  # that it computes in the time of reading one
     cache_tokens: int | None = None
     search_bits: int = 1
 
 
 _DEFAULTS = {
-    "cpu": _Defaults(min_step_tokens=1, max_step_tokens=512, max_batch_size=32, page_size=16, cache_tokens=16384),
-    # On an H100, larger steps prefill no faster. A GPU tries several of the sampler's thresholds in one read of the
-    # scores, where a CPU makes a copy for each; two bits a pass are faster there than one or three.
-    "gpu": _Defaults(min_step_tokens=1, max_step_tokens=2048, max_batch_size=256, page_size=64, search_bits=2),
-    "tpu": _Defaults(min_step_tokens=16, max_step_tokens=2048, max_batch_size=256, page_size=128),
+    "cpu": _Defaults(
+        min_step_tokens=1,
+        max_step_tokens=512,
+        max_batch_size=32,
+        page_size=16,
+        gigabytes_per_second=20,
+        flops_per_byte=4,
+        cache_tokens=16384,
+    ),
+    "gpu": _Defaults(  # measured on an H100
+        min_step_tokens=1,
+        max_step_tokens=2048,  # larger steps prefill no faster
+        max_batch_size=256,
+        page_size=64,
+        gigabytes_per_second=2700,
+        flops_per_byte=200,
+        search_bits=2,  # it tries several thresholds in one read of the scores, where a CPU makes a copy for each
+    ),
+    "tpu": _Defaults(
+        min_step_tokens=16,
+        max_step_tokens=2048,
+        max_batch_size=256,
+        page_size=128,
+        gigabytes_per_second=600,  # for a chip that is not among GENERATIONS
+        flops_per_byte=160,
+    ),
 }
+_TPU_EFFICIENCY = 0.7  # the share of a chip's published bandwidth that a step is assumed to reach
 _LARGEST_PAGE = 256
 _MOST_PAGES = 512  # for one sequence, before pages are made larger
 _TABLE_ENTRIES = 2**17  # the TPU kernel keeps the page table in scalar memory
@@ -103,6 +128,18 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
         min_step_tokens=defaults.min_step_tokens,
         search_bits=defaults.search_bits,
         has_sequence_state=memory.per_sequence > 0,
+        pace=_pace(parts, memory, runtime, batch_size),
+    )
+
+
+def _pace(parts: Parts, memory: Memory, runtime: Runtime, batch_size: int) -> Pace:
+    defaults = _DEFAULTS[runtime.platform]
+    chips = {x.device_kind: _TPU_EFFICIENCY * x.gigabytes_per_second / x.devices_per_chip for x in GENERATIONS}
+    bytes_per_second = 1e9 * chips.get(runtime.device_kind, defaults.gigabytes_per_second)
+    return Pace(
+        weights=parts.step_bytes(batch_size) / bytes_per_second,
+        per_sequence=(parts.token_flops / defaults.flops_per_byte + 2 * memory.per_sequence) / bytes_per_second,
+        per_cached_token=memory.per_token / bytes_per_second,
     )
 
 

@@ -8,8 +8,6 @@ from math import prod
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
-from transformers.utils.logging import is_progress_bar_enabled
 
 from optimum_tpu.executor import sampling
 from optimum_tpu.graph import build as b
@@ -17,6 +15,7 @@ from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import Graph, Node, sources
 from optimum_tpu.graph.ops import Op
+from optimum_tpu.progress import progress_bar
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
 Read = Callable[[str], Tensor]
@@ -36,8 +35,7 @@ def place_weights(
 ) -> dict[str, Array]:
     placed = {}
     total = sum(node.nbytes for node in weights.values())
-    disable = None if is_progress_bar_enabled() else True  # None shows it only on a terminal
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=disable) as bar:
+    with progress_bar("Loading weights", total, unit="B", unit_scale=True) as bar:
         for name, node in weights.items():
             if random and any(map(_is_matrix, sources(node))):
                 placed[name] = _draw(node, runtime, read, random)

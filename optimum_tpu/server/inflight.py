@@ -133,6 +133,7 @@ class InflightRequest:
         self._unfinished = len(decoders)
         self._pieces: list[Piece] = []  # those that nobody has read yet
         self._changed = asyncio.Event()
+        self._is_streamed = False  # a reader of the whole reply need not wake before its end
         self._sending = False  # the reader is busy with earlier pieces
 
         self._arrival_time = arrival_time
@@ -164,6 +165,7 @@ class InflightRequest:
 
     async def stream(self) -> AsyncIterator[list[Piece]]:
         """Yields the pieces that have arrived since the last time. Raises the error, if the request fails."""
+        self._is_streamed = True
         while self._unfinished or self._pieces:
             if self._pieces:
                 pieces = self._pieces
@@ -179,10 +181,12 @@ class InflightRequest:
 
     async def outputs(self) -> list[list[Piece]]:
         """Waits for the end, and returns the pieces of each sequence."""
+        await self._changed.wait()
+        if self.error:
+            raise self.error
         outputs: list[list[Piece]] = [[] for _ in self.decoders]
-        async for pieces in self.stream():
-            for piece in pieces:
-                outputs[piece.index].append(piece)
+        for piece in self._pieces:
+            outputs[piece.index].append(piece)
         return outputs
 
     def fail(self, error: ApiError) -> None:
@@ -212,15 +216,16 @@ class InflightRequest:
         if self._sending and len(self._pieces) >= BACKLOG * len(self.decoders):
             raise ApiError("incomplete_generation", "Incomplete generation: the client stopped reading")
 
-    def _add(self, piece: Piece, queued_seconds: float) -> None:
+    def _add(self, pieces: list[Piece], queued_seconds: float) -> None:
         self._last_token_time = time.monotonic()
         if not self._first_token_time:
             self._first_token_time = self._last_token_time
             self._queued_seconds = queued_seconds
-        self._pieces.append(piece)
-        self._changed.set()
-        if piece.finish_reason:
-            self._engine.cancel([self._handles[piece.index]])  # after a stop string, it would run on
+        self._pieces += pieces
+        if self._is_streamed:
+            self._changed.set()
+        if pieces[-1].finish_reason:
+            self._engine.cancel([self._handles[pieces[-1].index]])  # after a stop string, it would run on
             self._unfinished -= 1
             if not self._unfinished:
                 self._end()

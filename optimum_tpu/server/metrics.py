@@ -78,7 +78,8 @@ class Metrics:
     def record_step(self, report: StepReport) -> None:
         has_prefill = report.tokens > report.sequences
         for histogram in self._prefill_steps if has_prefill else self._decode_steps:
-            histogram.observe(report.seconds)
+            for _ in range(report.repeats):
+                histogram.observe(report.seconds / report.repeats)
 
     def render(self) -> bytes:
         """Returns the metrics in Prometheus' text format, spelled as TGI spells them."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from optimum_tpu.engine.request import NoTokenError, Request, Token, Update
+from optimum_tpu.engine.request import Finish, NoTokenError, Request, Token, Update
 from optimum_tpu.errors import InvalidInputError
 
 Decode = Callable[[list[int]], str]
@@ -17,7 +17,7 @@ _MAX_HELD_TOKENS = 32  # a character has at most four, so a longer run of broken
 _BROKEN_CHARACTER = "\ufffd"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, like an `Update`
 class Piece:
     """A token of a reply, and the text that it released."""
 
@@ -48,18 +48,29 @@ class ReplyDecoder:
         self._decoded_characters = 0
         self._released_characters = 0  # those that the stop strings have let through
 
-    def push(self, update: Update) -> Piece:
-        """Returns the piece for the request's next update."""
+    def push(self, update: Update) -> list[Piece]:
+        """Returns a piece for each token of the request's next update, up to the one that ends the reply."""
+        tokens = update.logprobs or [Token(id) for id in update.tokens]
+        pieces = []
+        for token in tokens[:-1]:
+            pieces.append(self._piece(update, token, finish=None))
+            if self.finished:
+                return pieces
+        pieces.append(self._piece(update, tokens[-1] if tokens else None, update.finish))
+        return pieces
+
+    def _piece(self, update: Update, token: Token | None, finish: Finish | None) -> Piece:
+        prompt = None if self.generated_tokens else update.prompt
         decoded = ""
-        if update.token:
+        if token:
             self.generated_tokens += 1
-            if update.finish != "eos":
-                decoded = self._detokenizer.push(update.token.id)
-        if update.finish:
+            if finish != "eos":
+                decoded = self._detokenizer.push(token.id)
+        if finish:
             decoded += self._detokenizer.flush()
 
-        released = self._stops.push(decoded, may_stop=self.generated_tokens > self.request.min_new_tokens)
-        if update.finish:
+        released = self._stops.push(decoded, self.generated_tokens > self.request.min_new_tokens)
+        if finish:
             released += self._stops.flush()
         offset = self._decoded_characters
         self._decoded_characters += len(decoded)
@@ -70,19 +81,18 @@ class ReplyDecoder:
             finish_reason = "stop"
             stop_end = self._released_characters + len(self._stops.matched)
             decoded = decoded[: stop_end - offset]
-        elif update.finish:
-            finish_reason = "eos" if update.finish == "eos" else "length"
+        elif finish:
+            finish_reason = "eos" if finish == "eos" else "length"
         self.finished = finish_reason is not None
-        text = decoded if self._keep_stop else released
-        return Piece(update.index, update.token, text, offset, finish_reason, update.prompt)
+        return Piece(update.index, token, decoded if self._keep_stop else released, offset, finish_reason, prompt)
 
 
-def decode_after(decode: Decode, context: list[int], tokens: list[int]) -> str:
-    """Returns the text of `tokens` where they follow `context`.
+def decode_after(decode: Decode, context: list[int], tokens: list[int], context_text: str | None = None) -> str:
+    """Returns the text of `tokens` where they follow `context`, whose own text the caller may know already.
 
     A token's text depends on its neighbours: SentencePiece drops a leading space, and a character may span tokens.
     """
-    before = decode(context)
+    before = decode(context) if context_text is None else context_text
     whole = decode(context + tokens)
     return whole[len(before) :] if whole.startswith(before) else decode(tokens)
 
@@ -93,6 +103,7 @@ class Detokenizer:
     def __init__(self, decode: Decode, prompt: Sequence[int] = ()) -> None:
         self._decode = decode
         self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._context_text: str | None = None
         self._held: list[int] = []
         while self._context and decode(self._context).startswith(_BROKEN_CHARACTER):  # it began inside a character
             del self._context[0]
@@ -100,13 +111,15 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """Returns the text that this token completes, which may be none."""
         self._held.append(token)
-        text = decode_after(self._decode, self._context, self._held)
+        text = decode_after(self._decode, self._context, self._held, self._context_text)
         if text.endswith(_BROKEN_CHARACTER) and len(self._held) < _MAX_HELD_TOKENS:
             return ""
-        if self._decode(self._held):  # a skipped special token is no context for the next one
+        if own_text := self._decode(self._held):  # a skipped special token is no context for the next one
             self._context = self._held
+            self._context_text = own_text
         elif text:
             self._context += self._held
+            self._context_text = None
         self._held = []
         return text
 

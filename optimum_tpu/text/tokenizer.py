@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.hub import CONFIG, Repository
@@ -92,6 +92,7 @@ class Tokenizer:
         # The first call switches off any truncation or padding that the files set. After that calls only read, and
         # threads cannot meet in the Rust tokenizer's "Already borrowed".
         tokenizer("")
+        self._decodes_in_rust = _leaves_decoding_to_rust(tokenizer)
 
     @classmethod
     def load(cls, model_id: str | Repository, options: LoadOptions) -> "Tokenizer":
@@ -128,6 +129,8 @@ class Tokenizer:
         return [TokenSpan(id, start, stop) for id, (start, stop) in zip(encoding["input_ids"], offsets)]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if self._decodes_in_rust:  # transformers' wrapping takes several times as long as the decoding
+            return self.inner.backend_tokenizer.decode(tokens, skip_special_tokens)
         return self.inner.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
@@ -139,6 +142,12 @@ class Tokenizer:
             return self.inner.apply_chat_template(list(messages), tokenize=False, **variables)
         except Exception as error:  # a template can raise anything
             raise ChatTemplateError(f"the chat template rejected the messages: {error}") from error
+
+
+def _leaves_decoding_to_rust(tokenizer: Any) -> bool:
+    """Tells whether the tokenizer's class decodes just as transformers' wrapper of the Rust library does."""
+    methods = ("decode", "_decode")
+    return all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
 
 
 def _check_unicode(text: str) -> None:

@@ -13,7 +13,12 @@ def updates_of(model, requests):
 
 
 def tokens_of(model, requests):
-    return [[update.token.id for update in updates if update.token] for updates in updates_of(model, requests)]
+    return engine_of(model).complete(requests)
+
+
+def scored_tokens_of(model, requests):
+    """Returns each request's tokens with their logprobs."""
+    return [[token for update in updates for token in update.logprobs] for updates in updates_of(model, requests)]
 
 
 def solo_tokens(model, requests):

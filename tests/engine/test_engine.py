@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph import build as b
@@ -18,7 +19,7 @@ from optimum_tpu.graph.ir import Graph
 from optimum_tpu.kernels.attention import writes
 from optimum_tpu.kernels.attention.mixer import PagedAttention
 from optimum_tpu.loading import memory
-from tests.engine.running import engine_of, solo_tokens, tokens_of, updates_of
+from tests.engine.running import engine_of, scored_tokens_of, solo_tokens, tokens_of, updates_of
 from tests.models import padded, prompts, reference
 
 PENALISED = {"temperature": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2}
@@ -42,11 +43,11 @@ def test_preemption_changes_no_token_and_no_logprob(model, cramped, rounding):
         for i, prompt in enumerate(prompts(14, 15, 9, 30, 3))
     ]
     before = engine_of(cramped).stats().preemptions
-    disturbed, calm = updates_of(cramped, requests), [updates_of(model, [request])[0] for request in requests]
+    disturbed, calm = scored_tokens_of(cramped, requests), [scored_tokens_of(model, [x])[0] for x in requests]
     assert engine_of(cramped).stats().preemptions >= before + 3
     for ours, theirs in zip(disturbed, calm):
-        assert [(x.token.id, x.finish) for x in ours] == [(x.token.id, x.finish) for x in theirs]
-        assert [x.token.logprob for x in ours] == pytest.approx([x.token.logprob for x in theirs], abs=10 * rounding)
+        assert len(ours) == 30 and [x.id for x in ours] == [x.id for x in theirs]
+        assert [x.logprob for x in ours] == pytest.approx([x.logprob for x in theirs], abs=10 * rounding)
 
 
 def test_the_limit_itself_is_served_and_one_more_is_refused_at_once(cramped, llama):
@@ -69,10 +70,10 @@ def test_a_tpus_writes_by_page_serve_the_schedulers_own_steps(accelerate, llama,
     limits = {"cache_tokens": 96, "max_total_tokens": 96, "max_step_tokens": 32, "max_batch_size": max_batch_size}
     model, rows = accelerate(llama, **limits), prompts(90, 85, 3, 41, 1, 18, 33)
     traced.clear()  # on an accelerator, the check at load has written too
-    for row, updates in zip(rows, updates_of(model, [Request(row, 6, logprobs=1) for row in rows])):
-        tokens = [update.token.id for update in updates]
+    for row, scored in zip(rows, scored_tokens_of(model, [Request(row, 6, logprobs=1) for row in rows])):
+        tokens = [token.id for token in scored]
         expected = llama(torch.tensor([row + tokens])).logits[0, len(row) - 1 : -1].log_softmax(1)[range(6), tokens]
-        assert [update.token.logprob for update in updates] == pytest.approx(expected.tolist(), abs=10 * rounding)
+        assert [token.logprob for token in scored] == pytest.approx(expected.tolist(), abs=10 * rounding)
     assert max(traced) == 32
 
 
@@ -89,7 +90,7 @@ def test_nan_in_free_pages_and_padding_rows_reaches_no_live_row(accelerate, llam
     model, rows = accelerate(poisoned), prompts(3, 18, 5)
     programs = engine_of(model).executor.programs
     tokens_of(model, [Request([7], 1)])
-    caches = programs.stages.build("layers", 1).graph.donated
+    caches = [x for x in programs.stages.build("layers", 1).graph.donated if x.dtype.is_floating_point]
     filled = programs.runtime.compile(Graph((), tuple(b.full(x.type, torch.nan, per_device=True) for x in caches)))
     programs.arrays.update(zip((x.name for x in caches), filled()))
     expected = [greedy_reference(llama, row, 6) for row in rows]
@@ -123,12 +124,12 @@ def test_a_long_prompt_is_scored_in_chunks_no_larger_than_a_batch(accelerate, ro
     assert max(size for name, size in engine_of(model).executor.programs._compiled if name != "layers") == 4
 
 
-def test_steps_upload_only_what_has_changed(model, monkeypatch):
+def test_a_launch_uploads_only_what_has_changed_and_its_repeats_nothing(model, monkeypatch):
     runtime, names = engine_of(model).executor.programs.runtime, []
     upload = runtime.upload
     monkeypatch.setattr(runtime, "upload", lambda node, x: names.append(node.name) or upload(node, x))
-    tokens_of(model, [Request([5, 6, 7], 12, Sampling(top_p=0.9, **PENALISED))])
-    assert {name for name in names if names.count(name) > 2} == {"batch", "keys", "newest"}
+    tokens_of(model, [Request([5, 6, 7], 1 + 3 * MAX_REPEATS, Sampling(top_p=0.9, **PENALISED))])
+    assert {name: names.count(name) for name in names if names.count(name) > 2} == {"batch": 4, "turns": 4}
 
 
 def test_a_shared_prefix_is_computed_once(cramped, llama):
@@ -148,7 +149,7 @@ def test_cancelling_at_any_moment_disturbs_nobody_and_returns_every_page(cramped
         seen = []
         while sum(update.finish is not None for update in seen) < 5:
             seen.append(updates.get(timeout=120))
-        assert [update.token.id for update in seen if update.index == 0] == expected
+        assert [token for update in seen if update.index == 0 for token in update.tokens] == expected
         assert engine.stats().used_pages == 0
         finishes |= {update.finish for update in seen if update.index}
     engine.on_step = None

@@ -7,38 +7,50 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.engine.engine import Engine
-from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
 from optimum_tpu.engine.request import Request
 from optimum_tpu.executor.executor import DeviceExecutor
-from optimum_tpu.executor.packing import unpack
+from optimum_tpu.executor.packing import packed_size, repeated, unpack
+from optimum_tpu.graph import build as b
+from optimum_tpu.graph.interpreter import evaluate
+from optimum_tpu.graph.ir import closed
 
 VOCABULARY, EOS = 7, 6
+PACES = {1: Pace(weights=1), 3: Pace(weights=0.004), MAX_REPEATS: Pace()}  # by the repeats that they allow
 
 
 def next_token(tokens):
     return hash(tuple(map(int, tokens))) % VOCABULARY
 
 
+@cache
+def graph_of_repeats(limits, bucket):
+    packed = b.placeholder("batch", (packed_size(limits, bucket),), torch.int32)
+    return closed(repeated(*unpack(packed, limits, bucket), limits))
+
+
 class ToyPrograms:
     compilations = 0
 
     def __init__(self, limits):
-        self.limits, self.arrays = limits, {}
+        self.limits, self.arrays = limits, {"drawn": np.zeros((MAX_REPEATS, limits.max_batch_size), int)}
         self.stages, self.runtime = (
             SimpleNamespace(limits=limits, width=32),
             SimpleNamespace(read=np.asarray, start_read=id),
         )
         self.compile = self.drop_state = self.close = lambda *_: None
-        self.cache = np.full((limits.pages, limits.page_size), -1)
+        self.cache = np.full((limits.pages + 1, limits.page_size), -1)  # the last takes the writes that are dropped
         self.slots = [None] * limits.state_slots + [[]]
 
     def layers(self, tokens, step):
@@ -51,26 +63,38 @@ class ToyPrograms:
             count = step.count[0]
             assert all(slot >= len(self.slots) for slot in step.write_slots[count:])
             for i in range(count):  # one after another, as a kernel may that writes in place
+                if step.pages[step.starts[i]] == self.limits.pages:  # it sits this repeat out
+                    assert step.write_slots[i] >= len(self.slots)
+                    continue
                 assert step.write_slots[i] < self.limits.state_slots
                 assert step.write_slots[i] not in np.delete(step.read_slots[:count], i)
                 state = self.slots[step.read_slots[i]] + ids[step.starts[i] : step.starts[i + 1]]
                 assert state == self.hidden[step.starts[i + 1] - 1].tolist()
                 self.slots[step.write_slots[i]] = state
 
-    def run(self, name, size=0, batch=None, rows=None):
+    def run(self, name, size=0, **uploads):
+        arrays = self.arrays
+        arrays |= uploads
         if name == "layers":
-            self.layers(*unpack(batch, self.limits, size))
+            if not uploads:
+                (batch,) = graph_of_repeats(self.limits, size).run(evaluate, [torch.from_numpy(arrays["batch"])])
+                arrays["batch"] = batch.numpy()
+            self.layers(*unpack(arrays["batch"], self.limits, size))
+        elif name == "copy_page":
+            source, target = arrays["pages"]
+            self.cache[target] = self.cache[source]
         elif name == "head":
-            self.arrays["tokens"] = np.array([next_token(self.hidden[row]) for row in rows])
+            arrays["tokens"] = np.array([next_token(self.hidden[place]) for place in arrays["places"]])
+            arrays["drawn"] = np.vstack([arrays["drawn"][1:], np.resize(arrays["tokens"], self.limits.max_batch_size)])
         elif name == "gather":
-            self.arrays["gathered"] = self.arrays["tokens"][:, None]
+            arrays["gathered"] = arrays["tokens"][:, None]
 
 
 def solo(request):
-    tokens = list(request.prompt)
-    while len(tokens) < len(request.prompt) + request.max_new_tokens and EOS not in tokens[len(request.prompt) :]:
-        tokens.append(next_token(tokens))
-    return tokens[len(request.prompt) :]
+    new = []
+    while len(new) < request.max_new_tokens and not set(new) & set(request.eos_token_ids):
+        new.append(next_token([*request.prompt, *new]))
+    return new
 
 
 @st.composite
@@ -83,13 +107,15 @@ def arrivals(draw):
 
 
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
+@pytest.mark.parametrize("repeats", PACES)
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 3), st.integers(4, 9))
+@given(st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 9), st.integers(4, 9))
 def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
-    with_slots, jobs, page_size, spare, step_tokens
+    with_slots, repeats, jobs, page_size, spare, step_tokens
 ):
+    pages = ceil_div(20, page_size) + spare
     limits = Limits(
-        VOCABULARY, 20, 4, step_tokens, page_size, ceil_div(20, page_size) + spare, has_sequence_state=with_slots
+        VOCABULARY, 20, 4, step_tokens, page_size, pages, has_sequence_state=with_slots, pace=PACES[repeats]
     )
     engine, clock, faults = Engine(DeviceExecutor(ToyPrograms(limits))), [0], []
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
@@ -129,14 +155,14 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
     for job in jobs:
         request, (*earlier, last) = job.request, job.updates
         assert job.ended.is_set() and not any(update.finish for update in earlier)
-        tokens = [update.token.id for update in job.updates if update.token]
+        tokens = [token for update in job.updates for token in update.tokens]
         if last.finish == "cancelled":
             assert tokens == solo(request)[: len(tokens)]
             continue
         assert last.finish in ("eos", "length") and tokens == solo(request)
         if request.logits:
             ends = range(len(request.prompt) - request.logits + 1, len(request.prompt) + 1)
-            assert last.logits[:, 0].tolist() == [next_token(request.prompt[:end]) for end in ends]
+            assert [logits[0] for logits in last.logits] == [next_token(request.prompt[:end]) for end in ends]
 
 
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
@@ -146,9 +172,41 @@ def test_a_decode_loop_that_asks_for_logits_runs_each_token_once(with_slots):
     engine.on_step = lambda report: run.append(report.tokens)
     for _ in range(10):
         (update,) = engine.stream([Request(tokens, 0, logits=1)])
-        tokens = [*tokens, int(update.logits[0, 0])]
+        tokens = [*tokens, int(update.logits[0][0])]
     engine.close()
     assert run == [3] + [1] * 9
+
+
+@pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(0, 3), min_size=4, max_size=4), max_size=12))
+def test_beams_that_fork_share_what_they_have_computed(with_slots, parents):
+    limits = Limits(VOCABULARY, 20, 4, 8, 5, 64, has_sequence_state=with_slots)
+    engine, beams, run = Engine(DeviceExecutor(ToyPrograms(limits))), [[1]] * 4, []
+    list(engine.stream([Request(beams[0], 0, logits=1)]))
+    engine.on_step = lambda report: run.append(report.tokens)
+    for chosen in parents:
+        beams = [[*beams[parent], token] for token, parent in enumerate(chosen)]
+        for update in engine.stream([Request(beam, 0, logits=1) for beam in beams]):
+            assert update.logits[0][0] == next_token(beams[update.index])
+    engine.close()
+    pages_filled = len(beams[0]) // 5  # whoever fills a page renames it, and its siblings compute it again
+    assert sum(run) <= 4 * len(parents) + 3 * 4 * pages_filled
+
+
+def steps_of(requests, **limits):
+    engine, reports = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, 32, **limits)))), []
+    engine.on_step = reports.append
+    assert engine.complete(requests) == [solo(request) for request in requests]
+    engine.close()
+    return [report.repeats for report in reports]
+
+
+def test_a_launch_repeats_a_decode_step_as_often_as_its_pace_allows():
+    short, long = Request([0], 3), Request([0, 0], 11)
+    assert steps_of([short, long]) == [1, 8, 2]
+    assert steps_of([short, long], pace=PACES[3]) == [1, 3, 3, 3, 1]
+    assert steps_of([short, long], pace=Pace(per_sequence=0.005)) == [1, 1, 1, 2, 2, 2, 2]
 
 
 def test_the_engine_imports_neither_torch_nor_jax():
@@ -158,7 +216,8 @@ def test_the_engine_imports_neither_torch_nor_jax():
 
 def run_with_slots(requests, pages):
     """Returns the engine, and the size of each sequence's chunk in each step."""
-    executor = DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, pages, has_sequence_state=True)))
+    limits = Limits(VOCABULARY, 64, 4, 16, 4, pages, has_sequence_state=True, pace=PACES[1])
+    executor = DeviceExecutor(ToyPrograms(limits))
     steps, forward = [], executor.forward
     executor.forward = lambda step: (
         steps.append({x.sequence.index: x.stop - x.start for x in step.chunks}),

@@ -10,7 +10,7 @@ from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.retention import SlotGroup
 from optimum_tpu.loading import memory
 from tests.engine.echo import EchoModule
-from tests.engine.running import engine_of, updates_of
+from tests.engine.running import engine_of, scored_tokens_of
 from tests.models import logit_error, prompts, reference
 
 LIMITS = {"cache_tokens": 64, "max_total_tokens": 64, "max_step_tokens": 4}
@@ -38,12 +38,12 @@ def cramped(accelerate):
 @pytest.fixture
 def check(cramped, plain, rounding):
     def run_and_compare(rows, new):
-        for row, updates in zip(rows, updates_of(cramped, [Request(row, new, logprobs=0) for row in rows])):
-            tokens = [update.token.id for update in updates]
+        for row, scored in zip(rows, scored_tokens_of(cramped, [Request(row, new, logprobs=0) for row in rows])):
+            tokens = [token.id for token in scored]
             logits = plain(torch.tensor([row + tokens]), use_cache=False).logits[0, len(row) - 1 : -1]
             assert tokens == logits.argmax(1).tolist()
             expected = logits.log_softmax(1).amax(1).tolist()
-            assert [update.token.logprob for update in updates] == pytest.approx(expected, abs=10 * rounding)
+            assert [token.logprob for token in scored] == pytest.approx(expected, abs=10 * rounding)
 
     return run_and_compare
 

@@ -2,19 +2,21 @@
 
 from collections import Counter
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor import sampling as filters
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.runtimes import open_runtime
-from tests.engine.running import solo_tokens, tokens_of, updates_of
+from tests.engine.running import scored_tokens_of, solo_tokens, tokens_of
 from tests.models import VOCABULARY, assert_drawn_from, prompts, reference
 from tests.runtimes.running import computed
 
@@ -103,6 +105,42 @@ def test_a_search_of_either_width_keeps_exactly_the_tokens_that_transformers_kee
         assert np.array_equal(ours, warper(limit.item())(None, row[None])[0])
 
 
+@pytest.mark.parametrize("levels", [None, 3, 1000], ids=["distinct", "nearly all tie", "some tie"])
+def test_the_shortlist_keeps_what_the_two_searches_keep(runtime, levels):
+    random = np.random.default_rng(0)
+    scores = random.normal(size=(64, 128 * 80))
+    if levels:
+        scores = (scores * levels / 8).round() * 8 / levels
+    scores *= np.geomspace(0.05, 10, 64)[:, None]
+    scores[random.random(scores.shape) < np.linspace(0, 0.999, 64)[:, None]] = -np.inf
+    scores -= scores.max(1, keepdims=True)
+    k = np.arange(64)[::-1, None] + (np.arange(64) % 2 == 0)[:, None]  # from 64 down to 0
+    p = np.where((k == 0) | (k % 5 == 0), 1, random.uniform(0, 1, (64, 1)))
+    arguments = [x.astype(np.float32) for x in (scores, k, p, random.choice([0, 0.1], (64, 1)))]
+
+    def both(scores, k, p, min_p):
+        searched = filters.top_p(filters.top_k(scores, k, bits=1), p, min_p, bits=1)
+        return filters.shortlist(scores, k, p, min_p), searched
+
+    graph = trace(both, [b.placeholder("", x.shape, torch.float32) for x in arguments])
+    assert np.array_equal(*computed(open_runtime(runtime, 1), graph, *arguments))
+
+
+def test_a_seed_draws_the_same_whichever_sampler_its_neighbours_call_for(sampler):
+    filters = [{}, {"min_p": 0.2}, {"top_k": 9}, {"top_p": 0.7}, {"top_k": 9, "top_p": 0.7}, {"top_k": 65}]
+    requests = [Request(PROMPT, 12, Sampling(temperature=1.5, seed=3, **x)) for x in filters]
+    alone = solo_tokens(sampler, requests)
+    for first, second in combinations(range(len(requests)), 2):
+        assert tokens_of(sampler, [requests[first], requests[second]]) == [alone[first], alone[second]]
+
+
+@pytest.mark.parametrize("least", [1, 4, MAX_REPEATS + 1, MAX_REPEATS + 4])
+def test_eos_is_allowed_from_the_very_step_at_which_the_reply_is_long_enough(sampler, least):
+    eager = Sampling(logit_bias={7: 100.0})
+    (tokens,) = tokens_of(sampler, [Request(PROMPT, 20, eager, eos_token_ids={7}, min_new_tokens=least)])
+    assert tokens.index(7) == least == len(tokens) - 1
+
+
 def test_a_constraint_sees_every_token_and_spares_its_neighbours(sampler):
     constraint, free = Only([9, 40, 200]), Request(PROMPT, 6)
     held, other = tokens_of(sampler, [Request(PROMPT, 6, constraint=constraint), free])
@@ -112,16 +150,16 @@ def test_a_constraint_sees_every_token_and_spares_its_neighbours(sampler):
 
 def test_penalties_and_bias_follow_openais_formula_and_logprobs_stay_the_models_own(sampler, llama, rounding):
     sampling = Sampling(frequency_penalty=0.7, presence_penalty=-1.5, logit_bias={17: 2.5, 150: 2.0})
-    (updates,), tokens = updates_of(sampler, [Request(PROMPT, 16, sampling, logprobs=2)]), []
-    for update in updates:
+    (scored,), tokens = scored_tokens_of(sampler, [Request(PROMPT, 16, sampling, logprobs=2)]), []
+    for drawn in scored:
         logits = llama(torch.tensor([PROMPT + tokens])).logits[0, -1]
         scores = logits.clone()
         for token, change in [*sampling.logit_bias.items(), *((x, 1.5 - 0.7 * n) for x, n in Counter(tokens).items())]:
             scores[token] += change
         tokens.append(int(scores.argmax()))
-        assert update.token.id == tokens[-1]
-        assert update.token.logprob == pytest.approx(float(logits.log_softmax(0)[tokens[-1]]), abs=10 * rounding)
-        assert [token for token, _ in update.token.top] == logits.topk(2).indices.tolist()
+        assert drawn.id == tokens[-1]
+        assert drawn.logprob == pytest.approx(float(logits.log_softmax(0)[tokens[-1]]), abs=10 * rounding)
+        assert [token for token, _ in drawn.top] == logits.topk(2).indices.tolist()
     assert max(Counter(tokens).values()) > 1
 
 

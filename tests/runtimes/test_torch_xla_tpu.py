@@ -91,7 +91,7 @@ def test_a_step_uses_the_tpu_kernel_and_never_copies_the_cache(mesh, model_type,
     assert len(re.findall(r" all-reduce(?:-start)?\(", text)) == (5 if mesh.devices > 1 else 0)
 
 
-@pytest.mark.parametrize("stage", ["head", "temperature", "draw"])
+@pytest.mark.parametrize("stage", ["head", "sample", "sample_shortlist"])
 def test_the_samplers_collectives_compile(mesh, stage):
     text = compiled_for_a_tpu(stages_of("llama", mesh.devices).build(stage, 8 if mesh.devices > 1 else 4).graph, mesh)
     assert bool(re.search("all-(gather|to-all|reduce)", text)) == (mesh.devices > 1)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from optimum_tpu.engine.request import Request, Token, Update
+from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.text.stream import Detokenizer, ReplyDecoder, StopStrings
 from tests.models import byte_tokenizer
 
@@ -61,8 +61,8 @@ def test_pieces_join_to_the_text_up_to_the_first_stop_string_after_the_least_tok
         decoder = ReplyDecoder(request, lambda ids, texts=texts: "".join(texts[id] for id in ids), stops, keep_stop)
         pieces = []
         while not decoder.finished:
-            id = len(pieces) + 1
-            pieces.append(decoder.push(Update(0, Token(id), "length" if id == 7 else None)))
+            ids = range(len(pieces) + 1, 8)[: rng.randint(1, 4)]
+            pieces += decoder.push(Update(0, ids, finish="length" if 7 in ids else None))
         expected, reason = "".join(texts[1:]), "length"
         protected = len("".join(texts[1 : 1 + min_new_tokens]))
         for end in range(protected + 1, len(expected) + 1):

@@ -1,6 +1,6 @@
 """What the engine's programs for a TPU must be like, whether they are `Lowered` by JAX or `Compiled` by libtpu."""
 
-from optimum_tpu.executor.stages import SAMPLER
+from optimum_tpu.executor.stages import SAMPLERS
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.options import LoadOptions
@@ -41,5 +41,5 @@ def sampler(program, blueprint):
     rows = blueprint.limits.row_buckets[1]
     head = program(blueprint, "head", rows)
     assert head.collectives().total() == 1 and head.largest_collective() < blueprint.stages.width
-    stages = [head, *(program(blueprint, name, rows) for name in SAMPLER)]
-    assert sum(stage.collectives().total() for stage in stages) < 5
+    for name in SAMPLERS:
+        assert program(blueprint, name, rows).collectives().total() <= 2

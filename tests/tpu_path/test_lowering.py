@@ -37,7 +37,7 @@ def test_every_program_that_a_server_warms_up():
     blueprint = blueprint_for(LLAMA, "v6e-4")
     for tokens in BUCKETS:
         audit.dense_step(Lowered(blueprint, "layers", tokens), layers=2)
-    for stage in ("logprobs", "gather", "load_history", "reset"):
+    for stage in ("logprobs", "gather", "load_history", "copy_page", "reset"):
         assert Lowered(blueprint, stage, blueprint.limits.row_buckets[-1]).collectives().total() <= 2
 
 
@@ -111,7 +111,7 @@ def test_an_extra_all_gather_is_seen():
     "plant",
     [
         lambda graph: replace(graph, donated=graph.donated[1:]),
-        lambda graph: replace(graph, outputs=(*graph.outputs[1::-1], graph.outputs[2])),
+        lambda graph: replace(graph, outputs=(*graph.outputs[1::-1], *graph.outputs[2:])),
     ],
     ids=["not donated", "returned in the other's place"],
 )

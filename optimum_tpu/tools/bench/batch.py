@@ -66,7 +66,7 @@ def throughput(
         requests = [model.request(prompt, settings.parameters) for prompt in prompts]
         model.loaded.warm_up()  # a job's first steps take whatever shape the rows read so far give them
         for index in range(rounds + 1):  # the first fills the prefix cache for both, and does not count
-            engine_rates.append(_rate(1 for update in model.engine.stream(requests) if update.token))
+            engine_rates.append(_rate(len(update.tokens) for update in model.engine.stream(requests)))
             with closing(Job(model_id, options, inputs, settings, Path(scratch, f"{index}.jsonl"))) as job:
                 job_rates.append(_rate(result["completion_tokens"] for result in job.run(model)))
     name = f"batch job, {rows} rows of up to {new_tokens} new tokens"

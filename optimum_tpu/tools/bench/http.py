@@ -142,8 +142,7 @@ def _run_directly(model: "TextModel", load: Load) -> float:
 
     def listen(update: Update) -> None:
         nonlocal tokens
-        if update.token:
-            tokens += 1
+        tokens += len(update.tokens)
         if update.finish:
             endings.put(update)
 
