@@ -15,12 +15,18 @@ from optimum_tpu.tools.bench.shapes import SHAPES
 
 WORKLOADS = (
     "one",
+    "sampled",
     "many",
+    "crowd",
     "traffic",
+    "scores",
+    "ngrams",
+    "beams",
     "decode",
     "prefill",
     "prefix",
     "scaling",
+    "host",
     "int8",
     "stock-xla",
     "startup",
@@ -63,9 +69,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure_server(args: argparse.Namespace) -> Iterable[Result]:
-    from optimum_tpu.tools.bench import http
+    from optimum_tpu.tools.bench import clients, http
 
-    load = http.Load(args.clients, args.requests)
+    load = clients.Load(args.clients, args.requests)
     return http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
 
 

@@ -19,6 +19,7 @@ SHORTLIST = 64  # the largest top-k that needs no search. Model cards ask for 20
 IN_PROMPT = 1
 IS_EOS = 2
 GENERATED = 4  # for each time
+_SMALL_BLOCK = 8
 _DEPTH = 104.0  # float32 has no probability left this far below the best score
 _BITS = 30  # of a threshold, which leave an interval of 1e-7, the precision of a logit
 
@@ -155,10 +156,19 @@ def logprobs(logits: Tensor, ids: Tensor, tokens: Tensor, *, devices: int, top: 
     return torch.cat([chosen.amax(1) - log_sum, top_ids.flatten(1).gather(1, places), top_logits - log_sum], 1)
 
 
-def _largest(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Returns the values and the columns of each row's largest logits. They lie in the blocks with the best maxima."""
-    blocks = logits.view(logits.shape[0], -1, VOCABULARY_BLOCK)
-    starts = blocks.amax(2).topk(min(top, blocks.shape[1])).indices * VOCABULARY_BLOCK
-    columns = (starts[:, :, None] + torch.arange(VOCABULARY_BLOCK)).flatten(1)
-    values, places = logits.gather(1, columns).topk(top)
-    return values, columns.gather(1, places)
+def _largest(scores: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Returns the values and the columns of each row's largest scores.
+
+    They lie in the blocks with the best maxima, and there in the best of the smaller blocks. So only short lists are
+    sorted.
+    """
+    rows = scores.shape[0]
+    columns = None
+    for size in (VOCABULARY_BLOCK, _SMALL_BLOCK, 1):
+        maxima = scores.view(rows, -1, size).amax(2)
+        blocks = maxima.topk(min(top, maxima.shape[1])).indices
+        places = (blocks[:, :, None] * size + torch.arange(size)).flatten(1)
+        scores = scores.gather(1, places)
+        columns = places if columns is None else columns.gather(1, places)
+    assert columns is not None
+    return scores, columns

@@ -1,9 +1,7 @@
 """What the server needs of a protocol: one HTTP request's sequences going in, and its reply coming out."""
 
-from collections.abc import Iterator
 from typing import Any, Protocol
 
-from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 
@@ -18,5 +16,5 @@ class Exchange(Protocol):
 
 
 class StreamedExchange(Exchange, Protocol):
-    def events(self, piece: Piece) -> Iterator[Json | str]:
-        """Yields what a stream says of this piece. A string is sent as it is."""
+    def events(self, piece: Piece) -> list[str]:
+        """Returns the data of each event that a stream sends for this piece."""

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -25,6 +26,7 @@ from optimum_tpu.text.model import load_text_model
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _LAST_STEP_SECONDS = 5
 _PENDING_CONNECTIONS = 2048
+_SWITCH_SECONDS = 0.0002
 logger = logging.getLogger(__name__)
 
 
@@ -39,6 +41,7 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> None:
     def load() -> None:
         try:
             model = _load(model_id, options, settings)
+            tune_interpreter()
             service.open(model)
         except Exception as error:
             loading.set_exception(error)
@@ -57,6 +60,14 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> None:
     if not closed:
         logging.shutdown()
         os._exit(0)  # a download, a compilation or a stalled step cannot be interrupted, and Python would wait for it
+
+
+def tune_interpreter() -> None:
+    """Sets the process up for serving, once the model is loaded."""
+    gc.collect()
+    gc.freeze()  # or every full collection walks the frameworks' million objects, and all streams pause for it
+    # The engine gives up the interpreter lock for each launch. A busy event loop would keep it for 5 ms each time.
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 @contextmanager
@@ -87,10 +98,7 @@ def _load(model_id: str, options: LoadOptions, settings: Settings) -> ServedMode
     )
     if not settings.skip_warmup:
         model.loaded.warm_up()
-    served = ServedModel(model_id, model.loaded, model.tokenizer, settings, _commit(repository))
-    gc.collect()
-    gc.freeze()  # or every full collection walks the frameworks' million objects, and all streams pause for it
-    return served
+    return ServedModel(model_id, model.loaded, model.tokenizer, settings, _commit(repository))
 
 
 def _commit(repository: Repository) -> str | None:

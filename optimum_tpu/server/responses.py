@@ -1,25 +1,32 @@
 """Writes replies: whole ones with TGI's headers, streams of server-sent events, and errors."""
 
-import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from optimum_tpu.server.encoding import encode
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange, StreamedExchange
 from optimum_tpu.server.inflight import InflightRequest
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
-from optimum_tpu.text.schemas import Json
 
-# All ASCII, because some clients take U+2028 and its like for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _STREAM_HEADERS = {"x-accel-buffering": "no", "cache-control": "no-cache"}
 
 
+class _EventStream(StreamingResponse):
+    """Leaves it to the middleware to notice a hang-up. Starlette would start two more tasks for that."""
+
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
+
+
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode(content), status, headers, "application/json")
+    return Response(encode(content), status, headers, "application/json")
 
 
 def error_response(error: ApiError, path: str) -> Response:
@@ -42,23 +49,17 @@ async def streamed_response(
     """Starts a request, and returns the stream of its events."""
     exchange, inflight = await service.start(prepare)
     headers = _compute_headers(service.model, exchange) | _STREAM_HEADERS
-    return StreamingResponse(_event_stream(exchange, inflight, path), headers=headers, media_type="text/event-stream")
+    return _EventStream(_event_stream(exchange, inflight, path), headers=headers)
 
 
 async def _event_stream(exchange: StreamedExchange, inflight: InflightRequest, path: str) -> AsyncIterator[str]:
     """Yields all the events that are ready as one text, so that they take one write."""
     try:
         async for pieces in inflight.stream():
-            text = "".join(_format_event(event) for piece in pieces for event in exchange.events(piece))
-            if text:
+            if text := "".join([f"data: {event}\n\n" for piece in pieces for event in exchange.events(piece)]):
                 yield text
     except ApiError as error:
-        yield _format_event(error.body(path))
-
-
-def _format_event(event: Json | str) -> str:
-    data = event if isinstance(event, str) else _encode(event)
-    return f"data: {data}\n\n"
+        yield f"data: {encode(error.body(path))}\n\n"
 
 
 def _compute_headers(model: ServedModel, exchange: Exchange) -> dict[str, str]:

@@ -1,24 +1,31 @@
 """The load generator, against this server."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 
 from optimum_tpu.text.tokenizer import Tokenizer
-from optimum_tpu.tools.bench.http import PROTOCOLS, Load, ServerError, compare_with_engine, load_server
+from optimum_tpu.tools.bench.clients import PROTOCOLS, Load, ServerError
+from optimum_tpu.tools.bench.http import load_server
+from optimum_tpu.tools.bench.request_sets import MODEL_CARD_SAMPLING
+from optimum_tpu.tools.bench.serving import compare_with_engine
 from tests.models import byte_tokenizer
 
 LOAD = Load(clients=3, requests=5, prompt_words=3, new_tokens=6)
 
 
+@pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_it_counts_the_tokens_that_the_server_generated(serve, protocol):
+def test_it_counts_the_tokens_that_the_server_generated(serve, protocol, streamed, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    monkeypatch.setattr("optimum_tpu.tools.bench.http._CLIENTS_PER_PROCESS", 2)
     client = serve(api_key="sesame")
-    throughput, *times = load_server(client.url, protocol, LOAD, "sesame")
+    throughput, *times = load_server(client.url, protocol, replace(LOAD, streamed=streamed), "sesame")
     metrics = client.metrics()
     assert metrics["tgi_request_success"] == 5
     assert throughput.details["tokens"] == metrics["tgi_request_generated_tokens_sum"]
-    assert [list(result.details) for result in times] == [["p50", "p90", "p99"]] * 2
+    assert [list(result.details) for result in times] == [["p50", "p90", "p99"]] * (2 if streamed else 0)
     with pytest.raises(ServerError, match="401"):
         load_server(client.url, protocol, LOAD)
 
@@ -30,15 +37,13 @@ def test_a_server_that_is_not_there_is_an_error_of_one_line():
             load_server(f"http://127.0.0.1:{unused.getsockname()[1]}", "tgi", LOAD)
 
 
-def test_the_comparison_gives_the_engine_the_same_work_both_ways(loaded, monkeypatch):
-    submit, warm_up, prompts = loaded.engine.submit, loaded.engine.warm_up, []
-
-    def record(requests, listener):
-        prompts.extend((list(request.prompt), request.max_new_tokens) for request in requests)
-        return submit(requests, listener)
-
-    monkeypatch.setattr(loaded.engine, "submit", record)
-    monkeypatch.setattr(loaded.engine, "warm_up", lambda: warm_up() or prompts.clear())  # which has requests of its own
-    throughput, *_ = compare_with_engine(loaded, Tokenizer(byte_tokenizer()), load=LOAD, rounds=1)
-    assert len(prompts) == 15 and sorted(prompts[5:10]) == sorted(prompts[10:])
-    assert throughput.details["share of in-process"] == throughput.value / throughput.peers["in-process"]
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_comparison_gives_the_engine_like_work_both_ways_and_no_prompt_twice(loaded, monkeypatch, protocol):
+    submit, seen = loaded.engine.submit, []
+    monkeypatch.setattr(loaded.engine, "submit", lambda requests, to: seen.extend(requests) or submit(requests, to))
+    load = replace(LOAD, prompt_words=6, sampling=MODEL_CARD_SAMPLING)
+    throughput, *_ = compare_with_engine(loaded, Tokenizer(byte_tokenizer()), protocol, load, rounds=1)
+    assert len({tuple(request.prompt) for request in seen}) == len(seen) == 10
+    for request in seen:
+        assert (request.max_new_tokens, vars(request.sampling) | MODEL_CARD_SAMPLING) == (6, vars(request.sampling))
+    assert list(throughput.peers) == ["in process"]

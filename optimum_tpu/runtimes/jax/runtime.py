@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import KernelLayer
 from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.state import StateSpec
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype
@@ -79,7 +80,11 @@ class JaxRuntime:
         # XLA launches a step as a CUDA graph, without which a small model loses a third of its rate. It would
         # switch that off for a profile, which would then show a GPU that waits for the host.
         options: dict[str, Any] = {"xla_enable_command_buffers_during_profiling": True}
-        if not autotune:
+        # Only the products that XLA writes itself widen an int8 weight as they read it. For the others cuBLAS's own
+        # choice is as fast as the best that tuning finds, and compiles in a third of the time.
+        widens = any(x.input("weight").dtype != x.input("x").dtype for x in graph.find(Op.LINEAR))
+        options["xla_gpu_enable_triton_gemm"] = widens
+        if not (autotune and widens):
             options["xla_gpu_autotune_level"] = 0
         return self.lowered(graph).compile(options)
 

@@ -1,13 +1,13 @@
 """OpenAI's `/v1/chat/completions`."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, finite, parse_if_string, refused_if_set
 from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
@@ -167,6 +167,8 @@ class ChatExchange:
         self._sent_calls = [0] * body.n
         object_type = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = Envelope(body, model, self.decoders, id_prefix="chatcmpl", object_type=object_type)
+        plain_choice = {"delta": {BLANK: BLANK}, "index": BLANK, "logprobs": None, "finish_reason": None}
+        self._plain_chunk = template(self._envelope.chunk(plain_choice))
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
         return self._envelope.reply([{"message": self._message(pieces), **self._choice(pieces)} for pieces in outputs])
@@ -177,13 +179,16 @@ class ChatExchange:
         message = self._message(pieces)
         return json.dumps(message["tool_calls"]) if "tool_calls" in message else message["content"]
 
-    def events(self, piece: Piece) -> Iterator[Json | str]:
+    def events(self, piece: Piece) -> list[str]:
         delta = self._delta([piece])
         if "tool_calls" in delta:
             delta["tool_calls"] = self._numbered(delta["tool_calls"], piece.index)
         if piece.index not in self._begun:
             self._begun.add(piece.index)
             delta = {"role": "assistant", "content": "", **delta}
+        elif len(delta) == 1 and not piece.finish_reason and not self._body.logprobs:
+            ((field, value),) = delta.items()
+            return [self._plain_chunk % (encode(field), encode(value), piece.index)]
         choice = {"delta": delta, **self._choice([piece])}
         has_news = delta or choice["logprobs"] or piece.finish_reason
         return self._envelope.events(choice if has_news else None, piece)

@@ -1,6 +1,5 @@
 """OpenAI's `/v1/completions`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -10,6 +9,7 @@ from pydantic import Field, StrictInt
 
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, finite, refused_if_set
 from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
@@ -69,11 +69,15 @@ class CompletionExchange:
         self.prompt_characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
         self._begun: set[int] = set()  # the choices that have been sent their echo
         self._envelope = Envelope(body, model, self.decoders, id_prefix="cmpl", object_type="text_completion")
+        plain_choice = {"index": BLANK, "text": BLANK, "logprobs": None, "finish_reason": None}
+        self._plain_chunk = template(self._envelope.chunk(plain_choice))
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
         return self._envelope.reply([self._choice(pieces) for pieces in outputs])
 
-    def events(self, piece: Piece) -> Iterator[Json | str]:
+    def events(self, piece: Piece) -> list[str]:
+        if piece.index in self._begun and not piece.finish_reason and self._body.logprobs is None:
+            return [self._plain_chunk % (piece.index, encode(piece.text))] if piece.text else []
         choice = self._choice([piece])
         has_news = choice["text"] or choice["logprobs"] or piece.finish_reason
         return self._envelope.events(choice if has_news else None, piece)

@@ -2,13 +2,14 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from optimum_tpu import __version__
+from optimum_tpu.server.encoding import encode
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import (
     Body,
@@ -112,16 +113,19 @@ class Envelope:
     def reply(self, choices: list[Json]) -> Json:
         return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def events(self, choice: Json | None, piece: Piece) -> Iterator[Json | str]:
-        """Yields the chunk of a piece, if it has a `choice` to tell, and the stream's end after the last piece."""
-        if choice:
-            yield {**self._head, "choices": [choice], "usage": None}
+    def chunk(self, choice: Json) -> Json:
+        return {**self._head, "choices": [choice], "usage": None}
+
+    def events(self, choice: Json | None, piece: Piece) -> list[str]:
+        """Returns the chunk of a piece, if it has a `choice` to tell, and the stream's end after the last piece."""
+        events = [encode(self.chunk(choice))] if choice else []
         if piece.finish_reason:
             self._unfinished -= 1
         if not self._unfinished:
             if self._include_usage:
-                yield self.reply(choices=[])
-            yield "[DONE]"
+                events.append(encode(self.reply(choices=[])))
+            events.append("[DONE]")
+        return events
 
     def _usage(self) -> Json:
         completion_tokens = sum(decoder.generated_tokens for decoder in self._decoders)

@@ -1,6 +1,6 @@
 """text-generation-inference's own protocol."""
 
-from collections.abc import Iterator
+import math
 from statistics import fmean
 from typing import Annotated, TypeVar
 
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import (
     Body,
@@ -30,6 +31,8 @@ from optimum_tpu.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
+_PLAIN_TOKEN = {"id": BLANK, "text": BLANK, "logprob": BLANK, "special": False}
+_PLAIN_EVENT = template({"index": BLANK, "token": _PLAIN_TOKEN, "generated_text": None, "details": None})
 
 
 class GenerateParameters(Body):
@@ -109,9 +112,13 @@ class GenerateExchange:
         best, *_ = _ranked(outputs)
         return self._text(best)
 
-    def events(self, piece: Piece) -> Iterator[Json]:
+    def events(self, piece: Piece) -> list[str]:
         self._streamed_texts.append(piece.text)
         count = len(self._streamed_texts)
+        token = _token_of(piece)
+        is_plain = not (piece.finish_reason or self._given.top_n_tokens or token.id in self._special_tokens)
+        if is_plain and token.logprob is not None and math.isfinite(token.logprob):
+            return [_PLAIN_EVENT % (count, token.id, encode(piece.text), finite(token.logprob))]
         event: Json = {"index": count, "token": self._token(piece), "generated_text": None, "details": None}
         if self._given.top_n_tokens:
             event["top_tokens"] = self._top_tokens(piece)
@@ -120,7 +127,7 @@ class GenerateExchange:
             if self._given.wants_details:
                 request = self.decoders[piece.index].request
                 event["details"] = {**self._summary(piece, count), "input_length": len(request.prompt)}
-        yield event
+        return [encode(event)]
 
     def _text(self, pieces: list[Piece]) -> str:
         return self._text_prefix + "".join(piece.text for piece in pieces)

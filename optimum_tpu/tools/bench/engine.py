@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.model import Model
-from optimum_tpu.tools.bench import host
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.request_sets import FIXED_LENGTH, RequestSet, seconds
@@ -112,7 +111,6 @@ class EngineWorkloads:
             self._tenfold("prompt", RequestSet.uniform(1, length, 1), RequestSet.uniform(1, 10 * length, 1)),
             self._tenfold("batch", RequestSet.uniform(batch, 16, 16), RequestSet.uniform(10 * batch, 16, 16)),
             self._tenfold("queue", RequestSet.uniform(queue, 8, 4), RequestSet.uniform(10 * queue, 8, 4)),
-            *self._host_scaling(),
         ]
 
     def _decode(self, name: str, requests: RequestSet, **arguments: Any) -> Result:
@@ -130,19 +128,9 @@ class EngineWorkloads:
         peers = {str(usual): self._all_tokens_per_second(usual)}
         return Result(f"ten times the {dimension}: {tenfold}", self._all_tokens_per_second(tenfold), "tokens/s", peers)
 
-    def _host_scaling(self) -> list[Result]:
-        """Measures the host's own work at ten times the length, and at ten times the queue."""
-        limits = self._loaded.limits
-        usual = {"200 tokens, 100 waiting": host.steps_per_second(limits, 200, 100)}
-        results = []
-        for length, waiting in ((2000, 100), (200, 1000)):
-            rate = host.steps_per_second(limits, length, waiting)
-            results.append(Result(f"host alone, {length} tokens, {waiting} waiting", rate, "steps/s", usual))
-        return results
-
     def _run(self, requests: RequestSet, prompts: list[Tensor], **arguments: Any) -> None:
         """Generates for uniform requests in one call, and for others in a call each, from as many threads."""
-        arguments = FIXED_LENGTH | arguments
+        arguments = FIXED_LENGTH | requests.arguments | arguments
 
         def generate(ids: Tensor, max_new_tokens: int) -> None:
             self._model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **arguments)

@@ -1,32 +1,78 @@
-"""The host's own work in a step, with no device behind it."""
+"""The host's own work, from the scheduler to the listener, over programs that do nothing."""
 
+import statistics
 import time
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from optimum_tpu.engine.limits import Limits
-from optimum_tpu.engine.request import Request
-from optimum_tpu.engine.scheduler import Scheduler
-from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.executor.packing import pack
+from optimum_tpu.engine.engine import Engine, StepReport
+from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
+from optimum_tpu.engine.request import Request, Sampling
+from optimum_tpu.executor.executor import DeviceExecutor
+from optimum_tpu.tools.bench.request_sets import MODEL_CARD_SAMPLING
+from optimum_tpu.tools.bench.results import Result
 
-_SEQUENCES = 32
+_SEQUENCES = 256
+_NEW_TOKENS = 257
+_LIMITS = Limits(
+    vocab_size=1024,
+    max_total_tokens=131072,
+    max_batch_size=_SEQUENCES,
+    max_step_tokens=2048,
+    page_size=256,
+    pages=4096,
+)
+_FOUR_REPEATS = Pace(weights=0.003)  # as a model of 1B has them on an H100, at this batch size
+_NO_REPEATS = Pace(weights=1.0)
+_GREEDY = Sampling()
 
 
-def steps_per_second(limits: Limits, length: int, waiting: int) -> float:
-    """Times the scheduling and packing of decode steps, for prompts of `length` tokens and a queue of `waiting`."""
-    limits = replace(limits, max_total_tokens=4096, max_batch_size=_SEQUENCES, pages=10**4)
-    scheduler = Scheduler(replace(limits, max_step_tokens=_SEQUENCES * length))
-    for prompt in np.random.default_rng(0).integers(limits.vocab_size, size=(_SEQUENCES + waiting, length)):
-        scheduler.add(Sequence(Request(prompt.tolist(), 1000), 0, print))
-    times = []
-    for _ in range(500):
-        started = time.perf_counter()
-        step = scheduler.schedule()
-        assert step
-        pack(step, limits, step.tokens, drawn_rows={})
-        for chunk in step.chunks:
-            chunk.sequence.tokens.append(0)
-        times.append(time.perf_counter() - started)
-    return 1 / float(np.percentile(times, 10))  # a low one, since the machine's noise only adds
+def measure() -> list[Result]:
+    """Measures microseconds for each token while 256 sequences decode."""
+    usual = _microseconds_per_token()
+    variants = {
+        "sampled": _microseconds_per_token(sampling=Sampling(**MODEL_CARD_SAMPLING)),
+        "ten times the length": _microseconds_per_token(length=2000),
+        "ten times the queue": _microseconds_per_token(waiting=1000),
+        "one step a launch": _microseconds_per_token(pace=_NO_REPEATS),
+    }
+    results = [
+        Result(f"host alone, {_SEQUENCES} sequences of 200 tokens, 100 waiting, four steps a launch", usual, "µs")
+    ]
+    return results + [Result(f"host alone, {name}", x, "µs", {"the usual": usual}) for name, x in variants.items()]
+
+
+def _microseconds_per_token(
+    length: int = 200, waiting: int = 100, sampling: Sampling = _GREEDY, pace: Pace = _FOUR_REPEATS
+) -> float:
+    engine = Engine(DeviceExecutor(_idle_programs(replace(_LIMITS, pace=pace))))
+    reports: list[tuple[float, StepReport]] = []
+    engine.on_step = lambda report: reports.append((time.perf_counter(), report))
+    prompts = np.random.default_rng(0).integers(_LIMITS.vocab_size, size=(_SEQUENCES + waiting, length)).tolist()
+    new_tokens = _NEW_TOKENS + _SEQUENCES * length // _LIMITS.max_step_tokens  # the first must outlast all prefill
+    running = [Request(prompt, new_tokens, sampling) for prompt in prompts[:_SEQUENCES]]
+    engine.complete(running + [Request(prompt, 1) for prompt in prompts[_SEQUENCES:]])
+    engine.close()
+    return statistics.median(
+        1e6 * (ended - started) / (report.tokens * report.repeats)
+        for (started, _), (ended, report) in pairwise(reports)
+        if report.tokens == report.sequences == _SEQUENCES
+    )
+
+
+def _idle_programs(limits: Limits) -> Any:
+    def nothing(*_: Any, **__: Any) -> None:
+        pass
+
+    return SimpleNamespace(
+        stages=SimpleNamespace(limits=limits, width=limits.vocab_size),
+        runtime=SimpleNamespace(start_read=nothing, read=np.asarray),
+        arrays={"drawn": np.full((MAX_REPEATS, limits.max_batch_size), limits.vocab_size - 1, np.int32)},
+        compile=nothing,
+        run=nothing,
+        close=nothing,
+    )

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 import torch
-from safetensors.torch import save_file
 
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.loading.blueprint import Blueprint, choose_context
 from optimum_tpu.loading.load import load_pretrained
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
+from optimum_tpu.tools.bench.checkpoints import write_checkpoint
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import shape_config
 
@@ -31,10 +31,8 @@ def measure(options: LoadOptions) -> list[Result]:
     options = replace(options, dtype="bfloat16")
     config = shape_config("llama-1b")
     module = skeleton.from_config(config, _DTYPE)
-    shapes = {name: weight.shape for name, weight in module.named_parameters()}
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        _write_weights(shapes, Path(folder, "model.safetensors"))
+        write_checkpoint(config, Path(folder))
         runtime = open_runtime(options.runtime, options.tensor_parallel)
         Blueprint.of(module, runtime, options, choose_context(module, options))  # tracing is not counted
         with _memory_samples() as samples:
@@ -43,13 +41,9 @@ def measure(options: LoadOptions) -> list[Result]:
     peak = max(samples) - samples[0]
     if runtime.platform == "cpu":  # where the devices' memory is the host's
         peak -= loaded.weight_bytes
-    largest_tensor = max(shape.numel() for shape in shapes.values()) * _DTYPE.itemsize
+    largest_tensor = max(weight.numel() for weight in module.parameters()) * _DTYPE.itemsize
     peers = {"the largest tensor": largest_tensor / _MIB}
     return [Result("loading, peak memory beyond the devices'", peak / _MIB, "MiB", peers)]
-
-
-def _write_weights(shapes: dict[str, torch.Size], path: Path) -> None:
-    save_file({name: torch.ones(shape, dtype=_DTYPE) for name, shape in shapes.items()}, path)
 
 
 @contextmanager

@@ -61,6 +61,8 @@ class Peer:
             for name, requests in workloads.items():
                 if mode == "compiled" and not requests.is_uniform:  # it would compile for every batch
                     continue
+                if mode != "eager" and requests.arguments:  # not every mode takes them
+                    continue
                 rates[name] |= self._labelled_rate(module, requests, mode, f"transformers {label}", rates[name])
                 vars(module).pop("_cache", None)  # the static cache that `generate` keeps
                 _free_memory()
@@ -120,15 +122,14 @@ def _run_batches(module: Any, requests: RequestSet, timeout: float, prompts: lis
         batch = order[start : start + _BATCH_SIZE]
         ids = _pad_left([prompts[index] for index in batch])
         mask = _pad_left([torch.ones_like(prompts[index]) for index in batch])
-        sequences = module.generate(
+        output = module.generate(
             ids.to(module.device),
             attention_mask=mask.to(module.device),
             max_new_tokens=requests.outputs[batch[-1]],
             max_time=deadline - time.monotonic(),
-            **FIXED_LENGTH,
-            **arguments,
+            **FIXED_LENGTH | requests.arguments | arguments,
         )
-        sequences.cpu()  # waits for the device
+        getattr(output, "sequences", output).cpu()  # waits for the device
         if time.monotonic() >= deadline:
             raise TimeoutError
 

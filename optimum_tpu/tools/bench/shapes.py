@@ -19,6 +19,15 @@ _LLAMA_3 = {
     },
 }
 SHAPES: dict[str, dict[str, Any]] = {
+    "llama-tiny": {  # so small that only the host counts
+        **_LLAMA_3,
+        "vocab_size": 1024,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    },
     "llama-1b": {
         **_LLAMA_3,
         "hidden_size": 2048,

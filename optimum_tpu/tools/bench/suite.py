@@ -1,21 +1,25 @@
 """Runs the chosen workloads: the peer first, since JAX reserves most of a GPU with its first array."""
 
+import tempfile
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from optimum_tpu.api.model import Model
-from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import choose_dtype
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
 from optimum_tpu.text.tokenizer import Tokenizer
-from optimum_tpu.tools.bench import batch, http, loading, startup, stock_xla
+from optimum_tpu.tools.bench import batch, host, loading, startup, stock_xla
+from optimum_tpu.tools.bench.checkpoints import made_up_tokenizer, write_checkpoint
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
@@ -23,8 +27,8 @@ from optimum_tpu.tools.bench.request_sets import request_sets_for
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
 
-_ENGINE_WORKLOADS = ("one", "many", "traffic", "decode", "prefill", "prefix", "scaling", "int8")
-_NEED_A_CHECKPOINT = ("startup", "http", "batch")
+_OTHER_ENGINE_WORKLOADS = ("decode", "prefill", "prefix", "scaling", "int8", "http")
+_MANY_SHAPES = {"many", "crowd", "traffic", "decode", "prefix", "scaling"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,21 @@ class Subject:
             return Model(load.load_random(self.config(), options))
         return Model(load.load_pretrained(self.name, options))
 
+    def tokenizer(self) -> Tokenizer:
+        if self.is_shape:
+            return Tokenizer(made_up_tokenizer(self.config().vocab_size))
+        return Tokenizer.load(self.name, self.options)
+
+    @contextmanager
+    def checkpoint(self) -> Iterator[str]:
+        """Yields a model id. A shape is written to a folder for the purpose."""
+        if not self.is_shape:
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(self.config(), Path(folder))
+            yield folder
+
     def load_theirs(self, dtype: torch.dtype) -> Any:
         """Returns transformers' own model."""
         if self.is_shape:
@@ -62,12 +81,10 @@ class Subject:
 def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool) -> Iterator[Result]:
     """Yields each result as soon as it is measured."""
     options = subject.options
-    for name in workloads:
-        if subject.is_shape and name in _NEED_A_CHECKPOINT:
-            raise InvalidInputError(f"`{name}` needs a checkpoint and its tokenizer: pass --model-id, not --shape")
     # These two start processes that need the devices, so this one must not have opened them yet.
     if "startup" in workloads:
-        yield from startup.measure(subject.name, options.flags)
+        with subject.checkpoint() as model_id:
+            yield from startup.measure(model_id, options.flags)
     if "kernel-check" in workloads:
         yield startup.kernel_check(subject.name, options.flags)
 
@@ -78,16 +95,17 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
     peer_rates = peer.measure(subject.load_theirs, runtime.platform, dtype, compared)
     check_parity(runtime)
 
-    if engine_workloads := [name for name in workloads if name in _ENGINE_WORKLOADS]:
+    if engine_workloads := [name for name in workloads if name in (*compared, *_OTHER_ENGINE_WORKLOADS)]:
         yield from _measure_engine(subject, runtime, dtype, engine_workloads, peer_rates, profiler)
     if "stock-xla" in workloads:
         yield from stock_xla.measure(runtime, dtype, subject.load_theirs, subject.load_ours)
     if "loading" in workloads:
         yield from loading.measure(options)
-    if "http" in workloads:
-        yield from _measure_server(subject)
+    if "host" in workloads:
+        yield from host.measure()
     if "batch" in workloads:
-        yield from batch.throughput(subject.name, options)
+        with subject.checkpoint() as model_id:
+            yield from batch.throughput(model_id, options)
     if "batch-memory" in workloads:
         yield from batch.peak_memory()
 
@@ -114,15 +132,19 @@ def _measure_engine(
     yield Result("matrix rate", rates.flops_per_second / 1e9, "GFLOP/s")
 
     model = subject.load_ours()
-    meets_many_shapes = not set(workloads) <= {"one", "int8"}
-    if runtime.platform != "cpu" and meets_many_shapes:
+    if runtime.platform != "cpu" and _MANY_SHAPES.intersection(workloads):
         model._loaded.warm_up()  # compiles side by side, which is quicker than each shape as it is met
     engine = EngineWorkloads(model, rates, profiler)
     request_sets = request_sets_for(runtime.platform)
     others = {"decode": engine.decode, "prefill": engine.prefill, "prefix": engine.prefix, "scaling": engine.scaling}
     for name in workloads:
         if name in request_sets:
-            yield replace(engine.throughput(request_sets[name]), peers=peer_rates[name])
+            greedy = {"greedy": engine.throughput(request_sets["one"]).value} if name == "sampled" else {}
+            yield replace(engine.throughput(request_sets[name]), peers=peer_rates[name] | greedy)
+        elif name == "http":
+            from optimum_tpu.tools.bench import serving  # only this workload needs FastAPI
+
+            yield from serving.measure(model._loaded, subject.tokenizer())
         elif name in others:
             yield from others[name]()
     unquantized = engine.throughput(request_sets["one"]) if "int8" in workloads else None
@@ -132,11 +154,3 @@ def _measure_engine(
         int8_engine = EngineWorkloads(subject.load_ours(quantize="int8"), rates, profiler)
         result = int8_engine.throughput(request_sets["one"])
         yield replace(result, name=f"int8, {result.name}", peers={str(dtype): unquantized.value})
-
-
-def _measure_server(subject: Subject) -> Iterator[Result]:
-    loaded = load.load_pretrained(subject.name, subject.options)
-    tokenizer = Tokenizer.load(subject.name, subject.options)
-    for protocol in http.PROTOCOLS:
-        yield from http.compare_with_engine(loaded, tokenizer, protocol)
-    loaded.close()
