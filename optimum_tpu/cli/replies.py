@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from optimum_tpu.cli import INTERRUPTED
-from optimum_tpu.text.model import INTERRUPT_SECONDS, Prompt, TextModel
+from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
 from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.requests import Prompt
 from optimum_tpu.text.stream import ReplyDecoder
 
 

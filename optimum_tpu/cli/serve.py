@@ -5,17 +5,18 @@ import ipaddress
 import logging
 import os
 import signal
+import sys
 from dataclasses import fields
 
 from optimum_tpu.cli.arguments import add_load_arguments, load_options, positive
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.server import logs
-from optimum_tpu.server.settings import Settings
+from optimum_tpu.server.settings import Settings, default_http_processes
 
 _LIMITS = [option for option in fields(Settings) if option.metadata]
 _SWITCHES = ("trust_remote_code", "json_output", "skip_warmup")
 _NAMED_LIKE_THEIR_VARIABLES = (
-    *"model_id revision dtype quantize max_total_tokens max_batch_size api_key log_level".split(),
+    *"model_id revision dtype quantize max_total_tokens max_batch_size api_key log_level http_processes".split(),
     *_SWITCHES,
     *(option.name for option in _LIMITS),
 )
@@ -63,6 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json-output", action="store_true", help="write the log as JSON")
     group.add_argument("--log-level", default="info", metavar="LEVEL", help="debug, info (default), warning or error")
     group.add_argument("--skip-warmup", action="store_true", help="compile each shape when a request first needs it")
+    group.add_argument(
+        "--http-processes",
+        type=int,
+        default=default_http_processes(),
+        metavar="N",
+        help="processes that speak HTTP, beside the engine's; with 0 it does so itself (default here: %(default)s)",
+    )
     for option in _LIMITS:
         help = option.metadata["help"] + (f" (default: {option.default})" if option.default else "")
         group.add_argument(_flag(option.name), type=positive, default=option.default, metavar="N", help=help)
@@ -85,8 +93,7 @@ def run(args: argparse.Namespace) -> int:
         seconds_left = settings.graceful_termination_timeout + _FOLLOWER_EXTRA_SECONDS
         signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds_left))
         load_pretrained(args.model_id, options)  # does not return
-    serve(args.model_id, options, settings)
-    return 0
+    return serve(args.model_id, options, settings)
 
 
 def configure(args: argparse.Namespace) -> Settings:
@@ -95,14 +102,20 @@ def configure(args: argparse.Namespace) -> Settings:
         setattr(args, name, _is_true(name.upper(), str(getattr(args, name))))
     if _is_true("QUANTIZATION", os.environ.get("QUANTIZATION", "")):
         args.quantize = args.quantize or "int8"
-    logs.configure(_log_level(args.log_level), args.json_output)
+    log_level = _log_level(args.log_level)
+    logs.configure(log_level, args.json_output)
     _check_other_flags(args)
+    if args.http_processes < 0 or (args.http_processes and sys.platform != "linux"):
+        raise InvalidInputError("--http-processes (HTTP_PROCESSES) must be 0, or on Linux 0 or more")
     return Settings(
         hostname=args.hostname or _address_variable() or Settings.hostname,
         port=args.port,
         api_key=args.api_key,
         cors_allow_origin=_origins(args.cors_allow_origin or [os.environ.get("CORS_ALLOW_ORIGIN", "")]),
+        log_level=log_level,
+        json_output=args.json_output,
         skip_warmup=args.skip_warmup,
+        http_processes=args.http_processes,
         predict_route=os.environ.get("AIP_PREDICT_ROUTE"),
         health_route=os.environ.get("AIP_HEALTH_ROUTE"),
         **{option.name: getattr(args, option.name) for option in _LIMITS},

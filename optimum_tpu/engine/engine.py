@@ -34,7 +34,6 @@ class Stats:
     prefix_hit_tokens: int
     preemptions: int
     compilations: int
-    stalled_seconds: float  # since the loop last came round; 0 when idle
 
 
 @dataclass(frozen=True)
@@ -139,6 +138,11 @@ class Engine:
         for requests in warm_up.batches(self.limits):
             self.complete(requests)
 
+    @property
+    def stalled_seconds(self) -> float:
+        """The time since the loop last came round, or 0 when it is idle."""
+        return time.monotonic() - self._heartbeat if self._thread else 0.0
+
     def stats(self) -> Stats:
         scheduler = self._scheduler
         running = [sequence.request for sequence in scheduler.running.copy()]
@@ -150,7 +154,6 @@ class Engine:
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
             compilations=self.executor.compilations,
-            stalled_seconds=time.monotonic() - self._heartbeat if self._thread else 0.0,
         )
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.executor.stages import SAMPLERS, Stage, Stages
+from optimum_tpu.executor.stages import SAMPLERS, Stages
 from optimum_tpu.graph.ir import Node
 from optimum_tpu.progress import wait_with_progress
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
@@ -62,14 +62,15 @@ class Programs:
             return
         started = time.monotonic()
 
-        def compile_one(key: Key, stage: Stage) -> None:
+        def compile_one(key: Key) -> None:
+            stage = self.stages.build(*key)
             reads = {node.name: node for node in stage.graph.inputs}
             self._compiled[key] = _Compiled(self.runtime.compile(stage.graph), reads, stage.writes)
             done = len(missing) - len(self._missing(missing))
             logger.info("Compiled %s[%d] (%d of %d, %.0f s)", *key, done, len(missing), time.monotonic() - started)
 
         with self._compiling, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            futures = [pool.submit(compile_one, key, self.stages.build(*key)) for key in self._missing(missing)]
+            futures = [pool.submit(compile_one, key) for key in self._missing(missing)]
             wait_with_progress(futures, "Compiling")
 
     def _missing(self, keys: Iterable[Key]) -> list[Key]:

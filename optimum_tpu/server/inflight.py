@@ -1,116 +1,18 @@
-"""Requests while the engine runs them: their updates cross from its thread to the event loop, and become text."""
+"""Requests while the engine runs them: their updates become text."""
 
 import asyncio
-import logging
 import math
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable
 
-from optimum_tpu.engine.engine import Engine, StepReport
-from optimum_tpu.engine.request import Listener, Request, Update
-from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.request import Update
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.text.stream import REQUEST_ERRORS, Piece, ReplyDecoder
+from optimum_tpu.server.hub import Hub
+from optimum_tpu.server.metrics import Lengths, Timings
+from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 BACKLOG = 1024  # tokens of each sequence that may wait for a client whose connection is full
-logger = logging.getLogger(__name__)
-
-
-class _Delivery(NamedTuple):
-    """An update on its way to the event loop."""
-
-    listener: Listener
-    update: Update
-
-
-class EngineClient:
-    """The engine as the event loop sees it. It also knows whether the engine is well."""
-
-    def __init__(self, engine: Engine, on_step: Callable[[StepReport], None]) -> None:
-        self.failing = False  # no step has succeeded since the last one that failed
-        self._engine = engine
-        self._on_step = on_step
-        self._deliveries: deque[_Delivery] = deque()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._probing = False
-        engine.on_step = self._after_step
-
-    @property
-    def stalled_seconds(self) -> float:
-        """How long the engine has been in its current step."""
-        return self._engine.stats().stalled_seconds
-
-    def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
-        """Queues the requests, and returns their handles. `listener` is called on the running event loop."""
-        self._loop = asyncio.get_running_loop()
-
-        def enqueue(update: Update) -> None:
-            if update.finish == "cancelled":
-                return
-            self._deliveries.append(_Delivery(listener, update))
-            if update.error:  # a step that failed is not reported, so nothing else would wake the loop
-                self._note_error(update.error)
-                self._wake_loop()
-
-        try:
-            return self._engine.submit(requests, enqueue)
-        except DeviceError as error:
-            self._note_error(error)
-            raise
-
-    def cancel(self, handles: Iterable[Sequence]) -> None:
-        self._engine.cancel(handles)
-
-    def probe(self) -> None:
-        """Tries one token on an engine that has failed. An unhealthy server gets no request that would."""
-        if self.failing and not self._probing:
-            with suppress(DeviceError):
-                self.submit([Request(prompt=[0], max_new_tokens=1)], self._end_probe)
-                self._probing = True
-
-    def _end_probe(self, update: Update) -> None:
-        self._probing = False
-
-    def _note_error(self, error: Exception) -> None:
-        if not self.failing and not isinstance(error, REQUEST_ERRORS):
-            self.failing = True
-            logger.error("The engine failed: %s", error)
-
-    def _after_step(self, report: StepReport) -> None:
-        self.failing = False
-        self._on_step(report)
-        self._wake_loop()
-
-    def _wake_loop(self) -> None:
-        """Has the loop deliver the updates. It is done once a step, since it costs the engine the interpreter lock."""
-        if self._deliveries and self._loop:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        for _ in range(len(self._deliveries)):
-            listener, update = self._deliveries.popleft()
-            listener(update)
-
-
-@dataclass(frozen=True)
-class Timings:
-    """In seconds. The first three follow one another."""
-
-    validation: float
-    queue: float
-    inference: float
-    first_token: float  # from arrival
-    per_token: float
-
-    @property
-    def total(self) -> float:
-        return self.validation + self.queue + self.inference
 
 
 class InflightRequest:
@@ -122,13 +24,13 @@ class InflightRequest:
     def __init__(
         self,
         decoders: list[ReplyDecoder],
-        engine: EngineClient,
+        hub: Hub,
         arrival_time: float,
         on_end: Callable[["InflightRequest"], None],
     ) -> None:
         self.decoders = decoders
         self.error: ApiError | None = None
-        self._engine = engine
+        self._hub = hub
         self._on_end = on_end
         self._unfinished = len(decoders)
         self._pieces: list[Piece] = []  # those that nobody has read yet
@@ -141,7 +43,7 @@ class InflightRequest:
         self._first_token_time = 0.0
         self._last_token_time = 0.0
         self._queued_seconds = 0.0
-        self._handles = engine.submit([decoder.request for decoder in decoders], self._receive)
+        self._handles = hub.submit([decoder.request for decoder in decoders], self._receive)
 
     @property
     def prompt_tokens(self) -> int:
@@ -150,6 +52,10 @@ class InflightRequest:
     @property
     def generated_tokens(self) -> int:
         return sum(decoder.generated_tokens for decoder in self.decoders)
+
+    @property
+    def lengths(self) -> list[Lengths]:
+        return [Lengths(len(x.request.prompt), x.request.max_new_tokens, x.generated_tokens) for x in self.decoders]
 
     @property
     def timings(self) -> Timings:
@@ -194,7 +100,7 @@ class InflightRequest:
         if self._unfinished:
             self.error = error
             self._unfinished = 0
-            self._engine.cancel(self._handles)
+            self._hub.cancel(self._handles)
             self._end()
 
     def _receive(self, update: Update) -> None:
@@ -225,7 +131,7 @@ class InflightRequest:
         if self._is_streamed:
             self._changed.set()
         if pieces[-1].finish_reason:
-            self._engine.cancel([self._handles[pieces[-1].index]])  # after a stop string, it would run on
+            self._hub.cancel([self._handles[pieces[-1].index]])  # after a stop string, it would run on
             self._unfinished -= 1
             if not self._unfinished:
                 self._end()

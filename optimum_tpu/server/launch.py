@@ -1,91 +1,110 @@
 """Runs the server. It listens at once, loads and compiles meanwhile, and drains when it is told to stop."""
 
-import gc
 import logging
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-
-import uvicorn
+from types import FrameType
+from typing import Protocol
 
 from optimum_tpu.checkpoint.hub import Repository
-from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
-from optimum_tpu.server.app import create_app
-from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.service import Service
+from optimum_tpu.server.listening import freeze_garbage_collection
+from optimum_tpu.server.model import ModelInfo
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.model import load_text_model
+from optimum_tpu.server.single import SingleServer
+from optimum_tpu.server.split.server import SplitServer
+from optimum_tpu.text.model import TextModel, load_text_model
 
-_KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _LAST_STEP_SECONDS = 5
-_PENDING_CONNECTIONS = 2048
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.0005
 logger = logging.getLogger(__name__)
 
 
-def serve(model_id: str, options: LoadOptions, settings: Settings) -> None:
-    """Serves a model until SIGTERM or Ctrl-C. Raises what loading raised."""
-    service = Service(settings)
-    listener = _listen(settings)
-    server = _make_server(service)
-    url = _url(settings, listener)
-    loading: Future[ServedModel] = Future()
+class Server(Protocol):
+    """It listens from the moment that it is made, and answers 503 until it is opened."""
+
+    url: str
+
+    def run(self) -> int:
+        """Serves until it is stopped, and returns the exit status. Other threads call the rest meanwhile."""
+
+    def announce(self, info: ModelInfo) -> None:
+        """Says which model is coming, so that its grammars and templates can be prepared while it compiles."""
+
+    def open(self, model: TextModel) -> None:
+        """Returns once requests are taken."""
+
+    def stop(self, cause: int = signal.SIGTERM, frame: FrameType | None = None) -> None:
+        """Has `run` return, once the requests under way have ended. It can be a signal's handler."""
+
+
+def make_server(settings: Settings) -> Server:
+    return SplitServer(settings) if settings.http_processes else SingleServer(settings)
+
+
+def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
+    """Serves a model until SIGTERM or Ctrl-C, and returns the exit status. Raises what loading raised."""
+    server = make_server(settings)
+    loading: Future[TextModel] = Future()
 
     def load() -> None:
         try:
-            model = _load(model_id, options, settings)
+            model, info = _load(model_id, options)
+            server.announce(info)
+            if not settings.skip_warmup:
+                model.loaded.warm_up()
             tune_interpreter()
-            service.open(model)
+            server.open(model)
         except Exception as error:
             loading.set_exception(error)
-            server.should_exit = True
+            server.stop()
         else:
             loading.set_result(model)
-            logger.info("Ready at %s", url)
+            logger.info("Ready at %s", server.url)
 
     # uvicorn raises the signal again once it has drained, which by default would end the process as a failure.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    signal.signal(signal.SIGINT, server.handle_exit)
-    logger.info("Listening on %s; /health says 503 until the model is ready", url)
+    signal.signal(signal.SIGTERM, server.stop)
+    signal.signal(signal.SIGINT, server.stop)
+    logger.info("Listening on %s; /health says 503 until the model is ready", server.url)
     threading.Thread(target=load, name="optimum-tpu loader", daemon=True).start()
-    server.run([listener])
+    status = server.run()
     closed = loading.done() and loading.result().close(timeout=_LAST_STEP_SECONDS)
     if not closed:
         logging.shutdown()
-        os._exit(0)  # a download, a compilation or a stalled step cannot be interrupted, and Python would wait for it
+        os._exit(status)  # a download, a compilation or a stalled step cannot be interrupted, and Python would wait
+    return status
 
 
 def tune_interpreter() -> None:
-    """Sets the process up for serving, once the model is loaded."""
-    gc.collect()
-    gc.freeze()  # or every full collection walks the frameworks' million objects, and all streams pause for it
+    """Sets the engine's process up for serving, once the model is loaded."""
+    freeze_garbage_collection()
     # The engine gives up the interpreter lock for each launch. A busy event loop would keep it for 5 ms each time.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 @contextmanager
-def in_background(service: Service) -> Iterator[str]:
-    """Serves from a thread of this process, and yields the URL."""
-    listener = _listen(service.settings)
-    server = _make_server(service)
-    url = _url(service.settings, listener)
-    thread = threading.Thread(target=server.run, args=([listener],), name="optimum-tpu server", daemon=True)
+def in_background(settings: Settings, model: TextModel | None = None, name: str = "model") -> Iterator[str]:
+    """Serves a model that is loaded already, from a thread, and yields the URL."""
+    server = make_server(settings)
+    thread = threading.Thread(target=server.run, name="optimum-tpu server", daemon=True)
     thread.start()
     try:
-        yield url
+        if model:
+            server.announce(ModelInfo.of(model, name))
+            server.open(model)
+        yield server.url
     finally:
-        server.should_exit = True
+        server.stop()
         thread.join()
 
 
-def _load(model_id: str, options: LoadOptions, settings: Settings) -> ServedModel:
+def _load(model_id: str, options: LoadOptions) -> tuple[TextModel, ModelInfo]:
     repository = Repository(model_id, options)
     model = load_text_model(repository, options)
     logger.info(
@@ -96,9 +115,7 @@ def _load(model_id: str, options: LoadOptions, settings: Settings) -> ServedMode
         model.limits.max_batch_size,
         model.limits.cache_tokens,
     )
-    if not settings.skip_warmup:
-        model.loaded.warm_up()
-    return ServedModel(model_id, model.loaded, model.tokenizer, settings, _commit(repository))
+    return model, ModelInfo.of(model, model_id, _commit(repository))
 
 
 def _commit(repository: Repository) -> str | None:
@@ -107,38 +124,3 @@ def _commit(repository: Repository) -> str | None:
         return repository.commit
     match = re.search(r"/snapshots/([0-9a-f]{40})/", f"{repository.folder}/")
     return match[1] if match else None
-
-
-def _listen(settings: Settings) -> socket.socket:
-    host = settings.hostname
-    try:
-        listener = socket.create_server(
-            (host, settings.port),
-            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-            backlog=_PENDING_CONNECTIONS,
-            dualstack_ipv6=host == "::",
-        )
-    except (OSError, OverflowError, ValueError) as error:
-        raise InvalidInputError(f"cannot listen on {host}:{settings.port} ({error}): see --hostname, --port") from None
-    # Connections inherit this. asyncio sets it only on sockets of its own making, and without it tokens are delayed.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _url(settings: Settings, listener: socket.socket) -> str:
-    host = f"[{settings.hostname}]" if listener.family == socket.AF_INET6 else settings.hostname
-    _, port, *_ = listener.getsockname()
-    return f"http://{host}:{port}"
-
-
-def _make_server(service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(service),
-        log_config=None,
-        access_log=False,  # a URL can hold a key
-        server_header=False,
-        ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=service.settings.graceful_termination_timeout,
-    )
-    return uvicorn.Server(config)

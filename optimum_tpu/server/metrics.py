@@ -2,19 +2,62 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from optimum_tpu.engine.engine import Engine, StepReport
-from optimum_tpu.server.inflight import InflightRequest
 
 _SECOND_BUCKETS = [round(0.0001 * 1.5**power, 6) for power in range(1, 41)]
 _TOKEN_BUCKETS = [2**power for power in range(21)]
 # prometheus-client adds a `_created` series to most things, and `_total` to counters. TGI has neither.
 _CREATED_LINE = re.compile(rb"(?m)^(# \w+ )?\w+_created\b.*\n")
 _TGI_COUNTER = re.compile(rb"\b(tgi_\w+)_total\b")
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds. The first three follow one another."""
+
+    validation: float
+    queue: float
+    inference: float
+    first_token: float  # from arrival
+    per_token: float
+
+    @property
+    def total(self) -> float:
+        return self.validation + self.queue + self.inference
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of one sequence, in tokens."""
+
+    prompt: int
+    max_new_tokens: int
+    generated: int
+
+
+@dataclass(frozen=True)
+class Arrived:
+    pass
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    timings: Timings
+    lengths: list[Lengths]
+
+
+RequestEvent = Arrived | Failed | Succeeded
 
 
 class Metrics:
@@ -55,25 +98,27 @@ class Metrics:
         """Adds the engine's own figures, which are read whenever the metrics are."""
         self._registry.register(_EngineCollector(engine))
 
-    def record_request(self) -> None:
-        self._requests.inc()
+    def record(self, event: RequestEvent) -> None:
+        match event:
+            case Arrived():
+                self._requests.inc()
+            case Failed(kind):
+                self._failures.labels(kind).inc()
+            case Succeeded(timings, lengths):
+                self._record_success(timings, lengths)
 
-    def record_failure(self, kind: str) -> None:
-        self._failures.labels(kind).inc()
-
-    def record_success(self, inflight: InflightRequest) -> None:
+    def _record_success(self, timings: Timings, lengths: list[Lengths]) -> None:
         self._successes.inc()
-        timings = inflight.timings
         self._total.observe(timings.total)
         self._validation.observe(timings.validation)
         self._queue.observe(timings.queue)
         self._inference.observe(timings.inference)
         self._per_token.observe(timings.per_token)
         self._first_token.observe(timings.first_token)
-        for decoder in inflight.decoders:
-            self._prompt_tokens.observe(len(decoder.request.prompt))
-            self._max_new_tokens.observe(decoder.request.max_new_tokens)
-            self._generated_tokens.observe(decoder.generated_tokens)
+        for sequence in lengths:
+            self._prompt_tokens.observe(sequence.prompt)
+            self._max_new_tokens.observe(sequence.max_new_tokens)
+            self._generated_tokens.observe(sequence.generated)
 
     def record_step(self, report: StepReport) -> None:
         has_prefill = report.tokens > report.sequences

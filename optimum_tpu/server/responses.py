@@ -37,7 +37,7 @@ def error_response(error: ApiError, path: str) -> Response:
 async def whole_response(service: Service, prepare: Callable[[ServedModel], Exchange]) -> Response:
     """Runs a request to its end, and returns its reply."""
     exchange, inflight = await service.start(prepare)
-    headers = _compute_headers(service.model, exchange)
+    headers = _compute_headers(service.usable_model(), exchange)
     outputs = await inflight.outputs()
     headers |= _usage_headers(inflight)
     return await service.run_in_worker(lambda: json_response(exchange.reply(outputs), headers=headers))
@@ -48,7 +48,7 @@ async def streamed_response(
 ) -> Response:
     """Starts a request, and returns the stream of its events."""
     exchange, inflight = await service.start(prepare)
-    headers = _compute_headers(service.model, exchange) | _STREAM_HEADERS
+    headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
     return _EventStream(_event_stream(exchange, inflight, path), headers=headers)
 
 
@@ -63,10 +63,9 @@ async def _event_stream(exchange: StreamedExchange, inflight: InflightRequest, p
 
 
 def _compute_headers(model: ServedModel, exchange: Exchange) -> dict[str, str]:
-    runtime = model.loaded.runtime
-    device_kind = "-".join(runtime.device_kind.lower().split())
+    device_kind = "-".join(model.info.device_kind.lower().split())
     return {
-        "x-compute-type": f"{runtime.devices}-{device_kind}",
+        "x-compute-type": f"{model.info.devices}-{device_kind}",
         "x-compute-characters": str(exchange.prompt_characters),
     }
 

@@ -36,7 +36,7 @@ async def _generate(request: Request, prepare: Callable[[ServedModel], StreamedE
 async def _compute(request: Request, function: Callable[[ServedModel], Any]) -> Response:
     """Answers a request that needs a worker thread, but not the engine."""
     service = service_of(request)
-    model = service.model
+    model = service.usable_model()
     service.admit()
     return await service.run_in_worker(lambda: json_response(function(model)))
 
@@ -111,18 +111,18 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     """In Prometheus' text format."""
-    return Response(service_of(request).metrics.render(), media_type="text/plain; version=0.0.4")
+    return Response(await service_of(request).hub.render_metrics(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/info")
 async def info(request: Request) -> Json:
     """The model, the server's limits, and the verdict on each tuned kernel."""
-    model = service_of(request).model
+    model = service_of(request).usable_model()
     settings = model.settings
     max_total_tokens = model.limits.max_total_tokens
     return {
-        "model_id": model.name,
-        "model_sha": model.commit,
+        "model_id": model.info.name,
+        "model_sha": model.info.commit,
         "model_pipeline_tag": "text-generation",
         "max_input_tokens": min(settings.max_input_tokens or max_total_tokens, max_total_tokens - 1),
         "max_total_tokens": max_total_tokens,
@@ -131,7 +131,7 @@ async def info(request: Request) -> Json:
         "max_stop_sequences": settings.max_stop_sequences,
         "max_client_batch_size": settings.max_client_batch_size,
         "validation_workers": settings.validation_workers,
-        "kernels": [asdict(verdict) for verdict in model.loaded.verdicts],
+        "kernels": [asdict(verdict) for verdict in model.info.verdicts],
         "router": "optimum-tpu",
         "version": __version__,
         "sha": None,
@@ -147,5 +147,5 @@ async def models(request: Request) -> Json:
 
 @router.get("/v1/models/{name:path}", include_in_schema=False)
 async def describe_model(request: Request) -> Json:
-    model = service_of(request).model
-    return {"id": model.name, "object": "model", "created": model.created, "owned_by": model.name}
+    model = service_of(request).usable_model()
+    return {"id": model.info.name, "object": "model", "created": model.info.created, "owned_by": model.info.name}

@@ -5,15 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange
-from optimum_tpu.server.inflight import EngineClient, InflightRequest
-from optimum_tpu.server.metrics import Metrics
+from optimum_tpu.server.hub import Hub
+from optimum_tpu.server.inflight import InflightRequest
+from optimum_tpu.server.metrics import Arrived, Failed, Succeeded
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.settings import Settings
 
@@ -23,35 +23,41 @@ _WATCHDOG_SECONDS = 0.5
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Backend:
-    """What the service has once the model is loaded."""
+class Places(Protocol):
+    """A semaphore of `max_concurrent_requests`, for the whole server."""
 
-    model: ServedModel
-    engine: EngineClient
+    def acquire(self, blocking: bool) -> bool: ...
+
+    def release(self) -> None: ...
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, hub: Hub, places: Places) -> None:
         self.settings = settings
-        self.metrics = Metrics()
-        self._backend: _Backend | None = None
+        self.hub = hub
+        self._places = places
+        self._model: ServedModel | None = None
         self._workers = ThreadPoolExecutor(settings.validation_workers, "optimum-tpu worker")
         # The server gives each request a task. Its value is None until the request reaches the engine.
         self._admitted: dict[asyncio.Task, InflightRequest | None] = {}
 
     def open(self, model: ServedModel) -> None:
         """Starts to serve the model. Requests are refused until this is called, from any thread."""
-        self.metrics.watch(model.engine)
-        self._backend = _Backend(model, EngineClient(model.engine, self.metrics.record_step))
+        self._model = model
 
-    @property
-    def model(self) -> ServedModel:
-        return self._usable_backend().model
+    def usable_model(self) -> ServedModel:
+        """Returns the model. Raises while it loads, and when the engine has stalled."""
+        if self._model is None:
+            raise ApiError("healthcheck", "unhealthy: the model is still loading and compiling")
+        seconds = self.hub.stalled_seconds
+        if seconds > self.settings.stall_timeout:
+            raise ApiError("healthcheck", f"unhealthy: the engine has been in one step for {seconds:.0f} s")
+        return self._model
 
     def check_health(self) -> None:
-        """Raises while the model loads, and when the engine has stalled or failed."""
-        if self._usable_backend().engine.failing:
+        """Raises unless the model is usable, and when the engine has failed."""
+        self.usable_model()
+        if self.hub.failing:
             raise ApiError("healthcheck", "unhealthy: the engine's last step failed")
 
     async def run_in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -63,7 +69,7 @@ class Service:
 
     def admit(self) -> asyncio.Task:
         """Takes one of the places for the current request, until its generation or its task ends."""
-        if len(self._admitted) >= self.settings.max_concurrent_requests:
+        if not self._places.acquire(blocking=False):
             raise ApiError("overloaded", "Model is overloaded")
         task = asyncio.current_task()
         assert task
@@ -74,13 +80,13 @@ class Service:
     async def start(self, prepare: Callable[[ServedModel], ExchangeT]) -> tuple[ExchangeT, InflightRequest]:
         """Admits a request, calls `prepare` on a worker thread, and submits the sequences that come of it."""
         arrival_time = time.monotonic()
-        self.metrics.record_request()
+        self.hub.record(Arrived())
         try:
-            backend = self._usable_backend()
+            model = self.usable_model()
             task = self.admit()
-            exchange = await self.run_in_worker(prepare, backend.model)
+            exchange = await self.run_in_worker(prepare, model)
             on_end = partial(self._on_request_end, task)
-            inflight = InflightRequest(exchange.decoders, backend.engine, arrival_time, on_end)
+            inflight = InflightRequest(exchange.decoders, self.hub, arrival_time, on_end)
         except asyncio.CancelledError:
             self._record_failure("dropped")
             raise
@@ -93,7 +99,7 @@ class Service:
 
     def record_invalid_body(self) -> None:
         """Counts a request for generation that was refused before it reached `start`."""
-        self.metrics.record_request()
+        self.hub.record(Arrived())
         self._record_failure("validation")
 
     async def watchdog(self) -> None:
@@ -101,34 +107,33 @@ class Service:
         while True:
             await asyncio.sleep(_WATCHDOG_SECONDS)
             try:
-                self._usable_backend().engine.probe()
+                self.usable_model()
+                self.hub.probe()
             except ApiError as error:
                 for inflight in list(self._admitted.values()):
                     if inflight:
                         inflight.fail(ApiError.during_generation(error))
 
-    def _usable_backend(self) -> _Backend:
-        if self._backend is None:
-            raise ApiError("healthcheck", "unhealthy: the model is still loading and compiling")
-        seconds = self._backend.engine.stalled_seconds
-        if seconds > self.settings.stall_timeout:
-            raise ApiError("healthcheck", f"unhealthy: the engine has been in one step for {seconds:.0f} s")
-        return self._backend
+    def _free_place(self, task: asyncio.Task) -> InflightRequest | None:
+        """Gives up the task's place if it still has one, and returns the request that it had under way."""
+        if task in self._admitted:
+            self._places.release()
+        return self._admitted.pop(task, None)
 
     def _on_task_done(self, task: asyncio.Task) -> None:
-        if inflight := self._admitted.pop(task, None):
+        if inflight := self._free_place(task):
             inflight.fail(ApiError("incomplete_generation", "Incomplete generation: the client hung up"))
 
     def _on_request_end(self, task: asyncio.Task, inflight: InflightRequest) -> None:
-        self._admitted.pop(task, None)
+        self._free_place(task)
         if inflight.error:
             self._record_failure("dropped" if task.done() else inflight.error.kind)
             return
-        self.metrics.record_success(inflight)
+        self.hub.record(Succeeded(inflight.timings, inflight.lengths))
         seconds = inflight.timings.total
         logger.info("Served %d + %d tokens in %.3f s", inflight.prompt_tokens, inflight.generated_tokens, seconds)
 
     def _record_failure(self, kind: str) -> None:
         """Counts a failure and logs its kind. Its message is not logged, since it may quote the request."""
-        self.metrics.record_failure(kind)
+        self.hub.record(Failed(kind))
         logger.info("A request failed: %s", kind)

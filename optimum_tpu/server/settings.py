@@ -1,5 +1,7 @@
 """How the server listens, and what it lets one request ask for."""
 
+import os
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,12 @@ from optimum_tpu.errors import InvalidInputError
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128
 MAX_STOP_CHARACTERS = 256
+
+
+def default_http_processes() -> int:
+    """Returns one for every four cores, up to four. On fewer than eight they would only take turns with the engine."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+    return min(4, cores // 4) if cores >= 8 else 0
 
 
 def _limit(default: int | None, help: str) -> Any:
@@ -21,7 +29,10 @@ class Settings:
     port: int = 3000
     api_key: str | None = field(default=None, repr=False)
     cors_allow_origin: tuple[str, ...] = ()
+    log_level: str = "INFO"
+    json_output: bool = False
     skip_warmup: bool = False
+    http_processes: int = 0  # with none, the engine's own process speaks HTTP
     predict_route: str | None = None  # Vertex AI chooses these two
     health_route: str | None = None
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
@@ -16,14 +17,24 @@ logger = logging.getLogger(__name__)
 _MAX_ERROR_CHARACTERS = 400
 
 
+@dataclass(frozen=True)
+class GrammarDefinition:
+    text: str  # llguidance's JSON
+
+
 class Grammar:
     """The engine's `Constraint`, for one sequence."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, definition: GrammarDefinition) -> None:
         self._matcher = matcher
+        self._definition = definition
+
+    def __reduce__(self) -> tuple:
+        """Goes to another process as its definition, to be compiled again there. A matcher cannot be pickled."""
+        return GrammarDefinition, (self._definition.text,)
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self._definition)
 
     def allowed(self) -> np.ndarray:
         mask = self._matcher.compute_bitmask()
@@ -53,7 +64,7 @@ class GrammarCompiler:
 
     def for_text(self, source: GrammarSource, thinking: Thinking | None = None) -> Grammar:
         """Returns the grammar of the texts that fit a JSON schema or a regular expression."""
-        return self._compile(f"@{_part_name(0)}", [source], thinking)
+        return self._from_rule(f"@{_part_name(0)}", [source], thinking)
 
     def for_calls(
         self, schemas: Mapping[str, GrammarSource], tagged: bool, several: bool, thinking: Thinking | None
@@ -70,7 +81,14 @@ class GrammarCompiler:
         if tagged:
             call = rf'{self._literal("<tool_call>")} "\n" {call} "\n" {self._literal("</tool_call>")}'
         rule = rf'{call} ("\n" {call})*' if tagged and several else call
-        return self._compile(rule, list(schemas.values()), thinking)
+        return self._from_rule(rule, list(schemas.values()), thinking)
+
+    def compile(self, definition: GrammarDefinition) -> Grammar:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._require_vocabulary(), definition.text, log_level=0, limits=limits)
+        grammar = Grammar(matcher, definition)
+        grammar.allowed()  # finds a bad grammar now, and takes the first and slowest mask off the engine's thread
+        return grammar
 
     def token_bytes(self, token: int) -> bytes | None:
         """Returns a token's bytes. None means a special token, or a tokenizer that llguidance cannot read."""
@@ -78,7 +96,7 @@ class GrammarCompiler:
             return None
         return self._vocabulary.decode_bytes([token])
 
-    def _compile(self, rule: str, sources: list[GrammarSource], thinking: Thinking | None) -> Grammar:
+    def _from_rule(self, rule: str, sources: list[GrammarSource], thinking: Thinking | None) -> Grammar:
         """Compiles a Lark rule. Each source stays a grammar of its own, so that its `$ref`s keep their root."""
         check_size(sources)
         lark = self._after_thinking(rule, thinking) if thinking else f"start: {rule}"
@@ -87,10 +105,7 @@ class GrammarCompiler:
             definition = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
         except ValueError as error:
             raise InvalidInputError(f"the grammar cannot be used: {error}") from None
-        limits = LLParserLimits(verbose_errors=False)
-        grammar = Grammar(LLMatcher(self._require_vocabulary(), definition, log_level=0, limits=limits))
-        grammar.allowed()  # finds a bad grammar now, and takes the first and slowest mask off the engine's thread
-        return grammar
+        return self.compile(GrammarDefinition(definition))
 
     def _after_thinking(self, rule: str, thinking: Thinking) -> str:
         """Returns the Lark grammar of a block of thinking and then `rule`."""

@@ -19,7 +19,6 @@ from optimum_tpu.batch.job import run_batch
 from optimum_tpu.cli import main
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server import launch
-from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.tokenizer import load_tokenizer
 from tests.checkpoint.fake_hub import FakeHub, Handler
 from tests.loading.test_load import assert_equals_transformers, edit_config
@@ -133,9 +132,9 @@ def start(runtime, pipe, tmp_path, monkeypatch):
         if entry == "pipeline":
             assert pipe(model_id).tokenizer.chat_template == TEMPLATES
         elif entry == "serve":
-            served = launch._load(model_id, options, Settings(skip_warmup=True))
+            served, info = launch._load(model_id, options)
             with closing(served.engine):
-                assert served.tokenizer.has_chat_template and served.eos_token_ids == set(EOS) and served.commit
+                assert served.tokenizer.has_chat_template and served.eos_token_ids == set(EOS) and info.commit
         elif entry == "generate":
             assert main(["generate", *flags]) == 0
         elif entry == "batch":

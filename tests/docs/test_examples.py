@@ -12,10 +12,8 @@ from optimum_tpu.loading import load as loading
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.text.model import load_text_model
 from tests.docs.pages import MANUAL_PAGES, README, ROOT
 from tests.models import SMALL_LIMITS, prompts, reference
 
@@ -34,13 +32,7 @@ OUTPUTS = {
 @pytest.fixture(scope="module")
 def url(chat_checkpoint):
     options = LoadOptions(**SMALL_LIMITS)
-    settings = Settings(port=0)
-    service = Service(settings)
-    folder = str(chat_checkpoint)
-    service.open(
-        ServedModel("small", loading.load_pretrained(folder, options), Tokenizer.load(folder, options), settings)
-    )
-    with in_background(service) as url:
+    with in_background(Settings(port=0), load_text_model(str(chat_checkpoint), options), "small") as url:
         yield url
 
 

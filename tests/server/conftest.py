@@ -10,9 +10,8 @@ import pytest
 from optimum_tpu.loading.load import load_pretrained
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import SMALL_LIMITS, byte_tokenizer
 from tests.server.harness import MAX_TOTAL_TOKENS, PATIENCE, Client, wait_for
@@ -33,10 +32,9 @@ def serve(loaded):
 
         def start(tokenizer=None, generation_config=None, **options):
             settings = Settings(port=0, **options)
-            service = Service(settings)
             checkpoint = replace(loaded, generation_config=generation_config or loaded.generation_config)
-            service.open(ServedModel("tiny", checkpoint, Tokenizer(tokenizer or byte_tokenizer()), settings))
-            return Client(stack.enter_context(in_background(service)), settings.api_key)
+            model = TextModel(checkpoint, Tokenizer(tokenizer or byte_tokenizer()))
+            return Client(stack.enter_context(in_background(settings, model, "tiny")), settings.api_key)
 
         yield start
     wait_for(lambda: not (stats := loaded.engine.stats()).running and not stats.waiting and not stats.used_pages)

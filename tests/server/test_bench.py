@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
 from optimum_tpu.tools.bench.clients import PROTOCOLS, Load, ServerError
 from optimum_tpu.tools.bench.http import load_server
@@ -38,11 +39,13 @@ def test_a_server_that_is_not_there_is_an_error_of_one_line():
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_the_comparison_gives_the_engine_like_work_both_ways_and_no_prompt_twice(loaded, monkeypatch, protocol):
+def test_the_comparison_gives_the_engine_like_work_both_ways_and_no_prompt_twice(client, loaded, monkeypatch, protocol):
     submit, seen = loaded.engine.submit, []
     monkeypatch.setattr(loaded.engine, "submit", lambda requests, to: seen.extend(requests) or submit(requests, to))
     load = replace(LOAD, prompt_words=6, sampling=MODEL_CARD_SAMPLING)
-    throughput, *_ = compare_with_engine(loaded, Tokenizer(byte_tokenizer()), protocol, load, rounds=1)
+    throughput, *_ = compare_with_engine(
+        TextModel(loaded, Tokenizer(byte_tokenizer())), client.url, protocol, load, rounds=1
+    )
     assert len({tuple(request.prompt) for request in seen}) == len(seen) == 10
     for request in seen:
         assert (request.max_new_tokens, vars(request.sampling) | MODEL_CARD_SAMPLING) == (6, vars(request.sampling))

@@ -12,7 +12,7 @@ from optimum_tpu.cli import build_parser, serve
 from optimum_tpu.cli.arguments import load_options
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server import logs
-from optimum_tpu.server.settings import Settings
+from optimum_tpu.server.settings import Settings, default_http_processes
 
 GIVEN = {
     "model-id": "a/b",
@@ -36,6 +36,7 @@ GIVEN = {
     "max-batch-total-tokens": "12",
     "max-batch-size": "13",
     "graceful-termination-timeout": "14",
+    "http-processes": "15",
 }
 
 
@@ -56,7 +57,7 @@ def read(monkeypatch):
 
 def test_each_flag_counts_and_is_also_a_variable(read):
     default = read()
-    assert default[2] == Settings() and default[2].hostname == "127.0.0.1"
+    assert default[2] == Settings(http_processes=default_http_processes()) and default[2].hostname == "127.0.0.1"
     for flag, value in GIVEN.items():
         assert default != read(f"--{flag}", value) == read(**{flag.upper().replace("-", "_"): value}), flag
     for switch in ("trust-remote-code", "skip-warmup"):

@@ -9,11 +9,13 @@ import pytest
 
 from optimum_tpu.server import inflight
 from optimum_tpu.server.app import create_app
+from optimum_tpu.server.hub import LocalHub
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.model import ModelInfo, ServedModel
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.grammar import GrammarCompiler
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import byte_tokenizer
 from tests.server.harness import HELLO, PATIENCE, Client, parse_events, wait_for
@@ -40,7 +42,7 @@ def test_cors_lets_in_the_named_origins_without_a_key(serve):
 
 
 def test_until_the_model_is_ready_the_port_answers_503():
-    with in_background(Service(Settings(port=0))) as url:
+    with in_background(Settings(port=0)) as url:
         client = Client(url)
         for response in (client.get("/health"), client.get("/info"), client.post("/generate", inputs="Hi")):
             assert (response.status_code, response.json()["error_type"]) == (503, "healthcheck")
@@ -88,8 +90,9 @@ def test_a_stop_string_ends_the_engines_work(client, loaded, say, steps):
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, steps, monkeypatch):
     """It calls the application as uvicorn does, since a socket would first take megabytes."""
     monkeypatch.setattr(inflight, "BACKLOG", 20)
-    service = Service(Settings())
-    service.open(ServedModel("tiny", loaded, Tokenizer(byte_tokenizer()), service.settings))
+    service = Service(Settings(), LocalHub(), threading.Semaphore(2))
+    service.hub.open(loaded.engine)
+    service.open(ServedModel(ModelInfo.of(TextModel(loaded, Tokenizer(byte_tokenizer())), "tiny"), service.settings))
 
     async def post(body, reading):
         messages, sent = asyncio.Queue(), []

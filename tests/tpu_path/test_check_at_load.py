@@ -15,9 +15,8 @@ from optimum_tpu.loading import kernel_check, verdicts
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
 from optimum_tpu.tools import doctor
 from tests.models import padded, prompts, reference
@@ -134,9 +133,8 @@ def test_doctor_and_info_show_the_verdict(chat_checkpoint, monkeypatch):
     (verdict,) = loaded.blueprint.verdicts
     (finding,) = (x for x in doctor.diagnose("jax") if "at load" in x.text)
     assert (finding.level, finding.text) == ("warning", f"at load on TPU v5 lite, {verdict}")
-    service = Service(Settings(port=0))
-    service.open(ServedModel("tiny", loaded, Tokenizer.load(str(chat_checkpoint), LoadOptions()), service.settings))
-    with in_background(service) as url:
+    model = TextModel(loaded, Tokenizer.load(str(chat_checkpoint), LoadOptions()))
+    with in_background(Settings(port=0), model) as url:
         (shown,) = Client(url).get("/info").json()["kernels"]
     assert shown == vars(verdict) and "differs from the portable path" in shown["problem"]
 

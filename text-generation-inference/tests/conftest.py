@@ -16,7 +16,8 @@ KEY = "sesame"
 def server(tmp_path_factory, chat_checkpoint, runtime):
     folder = tmp_path_factory.mktemp("server")
     snapshot = shutil.copytree(chat_checkpoint, folder / "snapshots" / ("c0" * 20))  # as the Hub's cache has it
-    with Process(folder / "log", snapshot, runtime, API_KEY=KEY, MAX_CLIENT_BATCH_SIZE="4") as process:
+    variables = {"API_KEY": KEY, "MAX_CLIENT_BATCH_SIZE": "4", "HTTP_PROCESSES": "2"}
+    with Process(folder / "log", snapshot, runtime, **variables) as process:
         client = Client(process.url_after("Ready at"), KEY)
         compilations = client.metrics()["optimum_tpu_compilations_total"]
         yield client

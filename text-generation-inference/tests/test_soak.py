@@ -16,6 +16,20 @@ INVALID = [
     ("/v1/completions", {"prompt": [[5], [-1]]}),
     ("/v1/chat/completions", {"messages": [{"role": "user"}], "top_k": 0.5}),
 ]
+# The command as it is, except that it tells of each launch that repeats a step of several sequences.
+LOGGING_REPEATS = """
+import os, sys
+from optimum_tpu.cli import main
+from optimum_tpu.executor.executor import DeviceExecutor
+
+def forward(executor, step, original=DeviceExecutor.forward):
+    if step.repeats > 1 and len(step.chunks) > 1:
+        os.write(2, b"<several sequences, repeated>\\n")
+    original(executor, step)
+
+DeviceExecutor.forward = forward
+sys.exit(main())
+"""
 
 
 def valid_request(rng):
@@ -50,11 +64,12 @@ def outcome(client, path, body):
 
 
 @pytest.mark.long
-def test_under_load_every_reply_equals_its_solo_run_and_nothing_leaks(tmp_path, chat_checkpoint, runtime):
+@pytest.mark.parametrize("front_ends", ["0", "2"])
+def test_under_load_every_reply_equals_its_solo_run_and_nothing_leaks(tmp_path, chat_checkpoint, runtime, front_ends):
     rng = random.Random(0)
     kinds = [valid_request(rng) for _ in range(KINDS)]
-    flags = ("--max-total-tokens", "128", "--max-batch-total-tokens", "160")
-    with Process(tmp_path / "log", chat_checkpoint, runtime, *flags) as process:
+    flags = ("--max-total-tokens", "128", "--max-batch-total-tokens", "160", "--http-processes", front_ends)
+    with Process(tmp_path / "log", chat_checkpoint, runtime, *flags, command=("-c", LOGGING_REPEATS)) as process:
         client = Client(process.url_after("Ready at"))
         compilations = client.metrics()["optimum_tpu_compilations_total"]
         solo = [outcome(client, *kind) for kind in kinds]
@@ -81,6 +96,7 @@ def test_under_load_every_reply_equals_its_solo_run_and_nothing_leaks(tmp_path, 
 
         early, late = metrics_after(range(REQUESTS // 4)), metrics_after(range(REQUESTS // 4, REQUESTS))
         assert "Traceback" not in process.log
+        assert process.log.count("<several sequences, repeated>") > 100
 
     dropped, invalid = (late[f'tgi_request_failure{{err="{kind}"}}'] for kind in ("dropped", "validation"))
     assert late["tgi_request_count"] == KINDS + REQUESTS == late["tgi_request_success"] + dropped + invalid

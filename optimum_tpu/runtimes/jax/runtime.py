@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -22,9 +23,21 @@ from optimum_tpu.kernels.protocol import Target
 from optimum_tpu.runtimes.jax.lowering import AXIS, lower
 from optimum_tpu.runtimes.protocol import Program
 
+_FEW_ROWS = 16
+
 
 def _put(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+
+def _gains_from_tuning(product: Node) -> bool:
+    """Tells whether a GPU runs a product faster in XLA's own code, tuned, than as cuBLAS chooses.
+
+    Only XLA's widens an int8 weight as it reads it, and cuBLAS loses a tenth on a few rows. Elsewhere, tuning takes
+    eight times as long to compile and gains nothing.
+    """
+    x = product.input("x")
+    return product.input("weight").dtype != x.dtype or 1 < prod(x.shape[:-1]) <= _FEW_ROWS
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:
@@ -80,12 +93,10 @@ class JaxRuntime:
         # XLA launches a step as a CUDA graph, without which a small model loses a third of its rate. It would
         # switch that off for a profile, which would then show a GPU that waits for the host.
         options: dict[str, Any] = {"xla_enable_command_buffers_during_profiling": True}
-        # Only the products that XLA writes itself widen an int8 weight as they read it. For the others cuBLAS's own
-        # choice is as fast as the best that tuning finds, and compiles in a third of the time.
-        widens = any(x.input("weight").dtype != x.input("x").dtype for x in graph.find(Op.LINEAR))
-        options["xla_gpu_enable_triton_gemm"] = widens
-        if not (autotune and widens):
+        options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # small kernels that are independent overlap
+        if not (autotune and any(map(_gains_from_tuning, graph.find(Op.LINEAR)))):
             options["xla_gpu_autotune_level"] = 0
+            options["xla_gpu_enable_triton_gemm"] = False
         return self.lowered(graph).compile(options)
 
     def lowered(self, graph: Graph) -> jax.stages.Lowered:

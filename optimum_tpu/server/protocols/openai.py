@@ -101,7 +101,7 @@ class Envelope:
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_type,
             "created": int(time.time()),
-            "model": model.name,
+            "model": model.info.name,
             "system_fingerprint": f"optimum-tpu-{__version__}",
         }
         self._include_usage = body.stream_options.include_usage

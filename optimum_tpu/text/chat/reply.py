@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from optimum_tpu.text.chat.conversation import Conversation, ToolError
 from optimum_tpu.text.chat.formats import BARE_CALL, TAGGED_CALL, make_response_template
 from optimum_tpu.text.chat.parser import ReplyParser
-from optimum_tpu.text.model import TextModel
+from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import GrammarSource, Json
 from optimum_tpu.text.stream import Decode
 from optimum_tpu.text.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ class ReplyPlan:
 
 
 def plan_reply(
-    model: TextModel, conversation: Conversation, prompt: str, response_format: GrammarSource | None = None
+    model: RequestMaker, conversation: Conversation, prompt: str, response_format: GrammarSource | None = None
 ) -> ReplyPlan:
     """Returns the plan for a conversation that was rendered as `prompt`. Its content must fit `response_format`."""
     chat_format = model.chat_format

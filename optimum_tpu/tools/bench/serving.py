@@ -11,9 +11,7 @@ from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.loading.load import Loaded
 from optimum_tpu.server.launch import in_background, tune_interpreter
-from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.service import Service
-from optimum_tpu.server.settings import Settings
+from optimum_tpu.server.settings import Settings, default_http_processes
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.tokenizer import Tokenizer
@@ -37,28 +35,26 @@ def measure(loaded: Loaded, tokenizer: Tokenizer) -> Iterator[Result]:
     }
     loaded.warm_up()
     tune_interpreter()
-    for way, (protocol, load) in ways.items():
-        for result in compare_with_engine(loaded, tokenizer, protocol, load):
-            yield replace(result, name=f"{result.name}, {way}")
+    model = TextModel(loaded, tokenizer)
+    settings = Settings(
+        port=0, log_level="WARNING", max_concurrent_requests=2 * crowd.clients, http_processes=default_http_processes()
+    )
+    with in_background(settings, model) as url:
+        for way, (protocol, load) in ways.items():
+            for result in compare_with_engine(model, url, protocol, load):
+                yield replace(result, name=f"{result.name}, {way}")
 
 
-def compare_with_engine(
-    loaded: Loaded, tokenizer: Tokenizer, protocol: str, load: Load, rounds: int = 3
-) -> list[Result]:
-    """Returns the median round over HTTP. Its throughput has the median round in process as its peer."""
-    settings = Settings(port=0, max_concurrent_requests=2 * load.clients)
-    model = ServedModel("bench", loaded, tokenizer, settings)
-    service = Service(settings)
-    service.open(model)
+def compare_with_engine(model: TextModel, url: str, protocol: str, load: Load, rounds: int = 3) -> list[Result]:
+    """Returns the median round on the model's server. Its throughput has the median round in process as its peer."""
     report_step = model.engine.on_step
     served_rounds = []
     direct_rates = []
-    with in_background(service) as url:
-        for _ in range(rounds):
-            model.engine.on_step = None  # the server's metrics are part of what it costs
-            direct_rates.append(_run_directly(model, replace(load, seed=next(_SEEDS))))
-            model.engine.on_step = report_step
-            served_rounds.append(load_server(url, protocol, replace(load, seed=next(_SEEDS))))
+    for _ in range(rounds):
+        model.engine.on_step = None  # the server's metrics are part of what it costs
+        direct_rates.append(_run_directly(model, replace(load, seed=next(_SEEDS))))
+        model.engine.on_step = report_step
+        served_rounds.append(load_server(url, protocol, replace(load, seed=next(_SEEDS))))
 
     served_rates = [throughput.value for throughput, *_ in served_rounds]
     throughput, *times = served_rounds[served_rates.index(statistics.median_low(served_rates))]

@@ -1,0 +1,94 @@
+"""Turns prompts and parameters into the engine's requests, for the server, batch jobs and the commands alike."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.request import Request
+from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.chat.formats import ChatFormat
+from optimum_tpu.text.chat.prompt import render_prompt
+from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from optimum_tpu.text.grammar import GrammarCompiler
+
+Prompt = str | Sequence[int] | Conversation
+
+
+class RequestMaker:
+    """It needs no device, and threads may share it. The chat format and the grammar compiler are made on first use."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, generation_config: Any) -> None:
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.eos_token_ids = _eos_token_ids(generation_config, tokenizer)
+        self._generation_config = generation_config
+        self._token_bytes: dict[int, bytes] = {}  # of the tokens that have been asked for
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        from optimum_tpu.text.grammar import GrammarCompiler  # plain generation runs without llguidance
+
+        return GrammarCompiler(self.tokenizer, self.limits.vocab_size, self.eos_token_ids)
+
+    def prepare(self) -> None:
+        """Makes now what would be made on first use, so that no request waits for it."""
+        _ = self.grammars
+        _ = self.chat_format.tool_support
+
+    def encode(self, prompt: Prompt) -> Sequence[int]:
+        """Returns the prompt's token ids."""
+        if isinstance(prompt, Conversation):
+            return self.tokenizer.encode_rendered(self.render(prompt))
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        return prompt
+
+    def render(self, conversation: Conversation) -> str:
+        """Returns the conversation as the model's chat template writes it."""
+        return render_prompt(conversation, self.chat_format)
+
+    def request(self, prompt: Prompt, parameters: GenerationParameters) -> Request:
+        """Returns the engine's request for one sequence, or refuses one that the engine could never serve."""
+        token_ids = self.encode(prompt)
+        max_new_tokens = parameters.new_token_limit(room=self.limits.max_total_tokens - len(token_ids))
+        request = Request(
+            prompt=token_ids,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min(parameters.min_new_tokens or 0, max_new_tokens),
+            sampling=parameters.sampling(self._generation_config),
+            eos_token_ids=self.eos_token_ids,
+            logprobs=parameters.logprobs,
+            prompt_logprobs=parameters.prompt_logprobs,
+            constraint=parameters.grammar.copy() if parameters.grammar else None,
+        )
+        self.limits.check(request)
+        return request
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns one token's bytes. To decode it alone would lose a leading space, or a part of a character."""
+        if token not in self._token_bytes:
+            content = self.grammars.token_bytes(token)
+            if content is None:
+                content = self.tokenizer.decode([token], skip_special_tokens=False).encode()
+            self._token_bytes[token] = content
+        return self._token_bytes[token]
+
+    def token_text(self, token: int) -> str:
+        """Returns one token's text, with U+FFFD for a part of a character."""
+        return self.token_bytes(token).decode(errors="replace")
+
+
+def _eos_token_ids(generation_config: Any, tokenizer: Tokenizer) -> frozenset[int]:
+    """Returns the tokens that end a text. Some checkpoints name the one that ends a turn in the tokenizer alone."""
+    configured = generation_config.eos_token_id
+    if configured is None or isinstance(configured, int):
+        configured = [configured]
+    return frozenset(token for token in (*configured, tokenizer.eos_token_id) if token is not None)
