@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.cache import CacheHandle
+from optimum_tpu.api.lookahead import Lookahead
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
@@ -61,7 +62,9 @@ def _positions(mask: Tensor) -> Tensor:
     return mask.cumsum(dim=1) - 1
 
 
-def last_logits(engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padding: bool = False) -> Tensor:
+def last_logits(
+    engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padding: bool, lookahead: Lookahead | None
+) -> Tensor:
     """Returns the logits of the last `count` columns, as float32 `[batch, count, vocabulary]`.
 
     Padding gets zeros. With `fill_padding`, padding that follows a token gets that token's logits.
@@ -70,14 +73,19 @@ def last_logits(engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padd
     is_real = mask.numpy()
     positions = is_real.cumsum(axis=1)[:, -count:] - 1
     is_wanted = positions >= 0 if fill_padding else is_real[:, -count:]
-    rows = np.flatnonzero(is_wanted.any(axis=1))
+    logits = np.empty((len(ids), count, engine.limits.vocab_size), np.float32)
+    logits[~is_wanted] = 0
+    rows = []
     requests = []
-    for row in rows:
+    for row in np.flatnonzero(is_wanted.any(axis=1)).tolist():
         prompt = ids.numpy()[row, is_real[row]].tolist()
+        if lookahead and count == 1 and (known := lookahead.next_logits(row, prompt)) is not None:
+            logits[row] = known
+            continue
         first_position = int(positions[row, is_wanted[row]][0])
+        rows.append(row)
         requests.append(Request(prompt, max_new_tokens=0, logits=len(prompt) - first_position))
 
-    logits = np.zeros((len(ids), count, engine.limits.vocab_size), np.float32)
     for update in engine.stream(requests):
         row = rows[update.index]
         columns = np.flatnonzero(is_wanted[row])

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextlib import closing
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
 from optimum_tpu.api.cache import as_handle
+from optimum_tpu.api.lookahead import Lookahead
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.load import Loaded
 
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 _CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
 # The keyword by which transformers' loops ask `forward` to go on from the last token before a row's padding.
 _FILL_PADDING = "_fill_padding"
+_LOOKAHEAD = "_lookahead"  # the keyword by which a `Lookahead` passes through transformers' loop to `forward`
 _NO_GRADIENTS = "there are no gradients, so train with transformers or accelerate"
 _REFUSED_ARGUMENTS = (
     "output_attentions",
@@ -95,6 +98,7 @@ class Model(PreTrainedModel, GenerationMixin):
     ) -> Any:
         """Returns the logits of each row's unpadded run, in float32, with zeros at its padding."""
         fill_padding = others.pop(_FILL_PADDING, False)
+        lookahead = others.pop(_LOOKAHEAD, None)
         _refuse_arguments({**others, "token_type_ids": _has_token_types(token_type_ids)})
         handle = as_handle(cache if cache is not None else past_key_values)
         ids, mask = forward.whole_sequences(input_ids, attention_mask, handle)
@@ -105,7 +109,7 @@ class Model(PreTrainedModel, GenerationMixin):
         computed_columns = new_tokens
         if isinstance(logits_to_keep, int) and logits_to_keep and labels is None:
             computed_columns = min(logits_to_keep, new_tokens)
-        logits = forward.last_logits(self._loaded.engine, ids, mask, computed_columns, fill_padding)
+        logits = forward.last_logits(self._loaded.engine, ids, mask, computed_columns, fill_padding, lookahead)
         loss: Any = None
         if labels is not None:
             loss = forward.causal_loss(logits, labels, mask[:, -new_tokens:])
@@ -167,8 +171,9 @@ class Model(PreTrainedModel, GenerationMixin):
         """Runs greedy search or sampling: on the device if it can do all that is asked, else in transformers' loop."""
         config = generation_config
         handle = as_handle(model_kwargs.get(_CACHE))
+        returns_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         needs_their_loop = (
-            (config.return_dict_in_generate and (config.output_scores or config.output_logits))
+            (returns_scores and config.do_sample)
             or handle.get_seq_length() > 0
             or stopping_criteria.max_length is None
             or _has_token_types(model_kwargs.get("token_type_ids"))  # for `forward` to refuse
@@ -179,9 +184,12 @@ class Model(PreTrainedModel, GenerationMixin):
             forward.check_position_ids(model_kwargs.get("position_ids"), mask)
             vocab_size = self._loaded.limits.vocab_size
             on_device = generation.prepare(ids, mask, logits_processor, stopping_criteria, config, vocab_size)
+        arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config, synced_gpus, streamer)
         if on_device is None:
-            arguments = (logits_processor, stopping_criteria, config, synced_gpus, streamer)
-            return super()._sample(input_ids.cpu(), *arguments, **model_kwargs)
+            return super()._sample(*arguments, **model_kwargs)
+        if returns_scores:
+            with closing(Lookahead(self._loaded.engine, on_device.requests)) as lookahead:
+                return super()._sample(*arguments, **model_kwargs, **{_LOOKAHEAD: lookahead})
 
         sequences = generation.run(self._loaded.engine, on_device, streamer)
         cached_ids = sequences[:, :-1].clone()  # the last token is drawn, but never run

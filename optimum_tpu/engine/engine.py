@@ -19,6 +19,7 @@ from optimum_tpu.errors import DeviceError, first_line
 from optimum_tpu.forks import refuse_a_fork
 
 logger = logging.getLogger(__name__)
+_LINGER_SECONDS = 0.05  # a caller's own decode loop is back sooner, and need not start a thread for each token
 _NO_TOKEN_MESSAGE = (
     "no token can be chosen: "
     "the logits are not finite (float16 can overflow: try bfloat16), or every token is ruled out"
@@ -66,7 +67,7 @@ class Engine:
         self.limits = executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
-        self._lock = threading.Lock()  # guards the four below
+        self._lock = threading.Condition(threading.Lock())  # guards the four below
         self._arrivals: deque[Sequence] = deque()
         self._cancellations: deque[Sequence] = deque()
         self._thread: threading.Thread | None = None  # ends when idle, so that nothing keeps a dropped engine alive
@@ -93,6 +94,7 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, name="optimum-tpu engine", daemon=True)
                 atexit.register(self.close)  # the interpreter must not stop in the middle of a step
                 self._thread.start()
+            self._lock.notify()
         return sequences
 
     def cancel(self, handles: Iterable[Sequence]) -> None:
@@ -161,6 +163,7 @@ class Engine:
         with self._lock:
             self._closed = True
             thread = self._thread
+            self._lock.notify()
         if thread:
             thread.join()
         self.executor.close()
@@ -183,14 +186,17 @@ class Engine:
         """Hands new and cancelled requests to the scheduler. Returns False, and retires the thread, when idle."""
         self._heartbeat = time.monotonic()
         with self._lock:
+            if not (busy or self._scheduler.running or self._scheduler.waiting):
+                self._lock.wait_for(lambda: self._arrivals or self._closed, _LINGER_SECONDS)
+                if not self._arrivals:
+                    self._cancellations.clear()
+                    atexit.unregister(self.close)
+                    self._thread = None
+                    return False
             while self._arrivals:
                 self._scheduler.add(self._arrivals.popleft())
             cancelled = list(self._cancellations)
             self._cancellations.clear()
-            if not (busy or self._scheduler.running or self._scheduler.waiting):
-                atexit.unregister(self.close)
-                self._thread = None
-                return False
         for sequence in cancelled:
             self._send_update(sequence, finish="cancelled")
         return True
@@ -282,7 +288,7 @@ class Engine:
         if finish:
             sequence.ended = True
             self._scheduler.remove(sequence)
-        prompt, logits = sequence.take_prompt_scores()
+        prompt, logits = sequence.take_scores()
         queued_seconds = sequence.queued_seconds or 0
         update = Update(sequence.index, tokens or (), logprobs or (), finish, error, prompt, logits, queued_seconds)
         try:

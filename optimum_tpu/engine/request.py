@@ -88,6 +88,7 @@ class Request:
     logprobs: int | None = None  # report each token's logprob, with this many of the likeliest tokens beside it
     prompt_logprobs: bool = False  # report the same for the prompt
     logits: int = 0  # report raw logits at this many of the prompt's last positions
+    drawn_logits: bool = False  # report the raw logits from which each token is drawn
     constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
@@ -98,8 +99,8 @@ class Request:
         _check(self, "logits", Integral, lambda x: 0 <= x <= len(self.prompt), "within the prompt's length")
         if self.logprobs is not None:
             _check(self, "logprobs", Integral, lambda x: 0 <= x <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}")
-        if self.logits and self.prompt_logprobs:
-            raise InvalidInputError("ask for `logits` or for `prompt_logprobs`, not both")
+        if bool(self.logits) + self.drawn_logits + self.prompt_logprobs > 1:
+            raise InvalidInputError("ask for only one of `logits`, `drawn_logits` and `prompt_logprobs`")
 
 
 class Token(NamedTuple):
@@ -120,7 +121,7 @@ class Update:
     finish: Finish | None = None
     error: Exception | None = None
     prompt: tuple[Token, ...] | None = None  # in the first update, if asked for; the first token has no logprob
-    logits: Sequence[np.ndarray] = ()  # float32 [vocabulary] for each of `Request.logits`, in the first update
+    logits: Sequence[np.ndarray] = ()  # float32 [vocabulary]: the prompt's in the first update, or the tokens'
     queued_seconds: float = 0.0  # from submission to the first step
 
     def __reduce__(self) -> tuple:

@@ -62,7 +62,8 @@ class Scheduler:
 
     def _reserve_repeats(self, decodes: list[Chunk]) -> int:
         """Returns how often a decode step is to run, and makes room for that. Nobody is preempted for it."""
-        if any(chunk.sequence.request.constraint for chunk in decodes):
+        # A constraint must see each token before the next is drawn, and logits are too large to pile up on the devices.
+        if any(sequence.request.constraint or sequence.request.drawn_logits for sequence, *_ in decodes):
             return 1
         repeats = self.limits.pace.repeats(len(decodes), sum(chunk.stop for chunk in decodes))
         if repeats == 1:

@@ -37,8 +37,8 @@ class Sequence:
         """The number of tokens that may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
-    def take_prompt_scores(self) -> tuple[tuple[Token, ...] | None, abc.Sequence[np.ndarray]]:
-        """Returns the prompt's logprobs and its logits, once, when all that were asked for are there."""
+    def take_scores(self) -> tuple[tuple[Token, ...] | None, abc.Sequence[np.ndarray]]:
+        """Returns the prompt's logprobs and the logits that are yet to be reported, once the prompt is all scored."""
         if self.unscored or not (self.prompt_logprobs or self.logits):
             return None, ()
         logprobs = tuple(self.prompt_logprobs) or None

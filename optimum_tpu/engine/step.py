@@ -56,7 +56,7 @@ class StepResult:
     logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)  # of the same tokens, where they are wanted
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
-    logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)
+    logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)  # or one for its draw, with `drawn_logits`
 
 
 class Executor(Protocol):

@@ -15,6 +15,14 @@ from optimum_tpu.executor.sampler import Sampler
 from optimum_tpu.runtimes.protocol import Array
 
 
+class _Drawn(NamedTuple):
+    """Arrays on their way to the host, with a row for each of a step's draws."""
+
+    tokens: Array
+    logprobs: list[Array]  # of each repeat, if any sequence wants them
+    logits: Array | None
+
+
 class _Scored(NamedTuple):
     """A position of a prompt whose scores the caller wants."""
 
@@ -59,18 +67,21 @@ class DeviceExecutor:
         places = [end - 1 for chunk, end in _with_ends(step) if chunk.is_last and chunk.sequence.request.max_new_tokens]
         wants_logprobs = any(sequence.request.logprobs is not None for sequence in sequences)
 
-        run = self.programs.run
         logprobs = []
         for repeat in range(step.repeats):
             if repeat:
-                run("layers", self.limits.token_bucket(step.tokens))
-                run(stage, rows)
+                self.programs.run("layers", self.limits.token_bucket(step.tokens))
+                self.programs.run(stage, rows)
             else:
-                run(stage, rows, places=_padded(places, rows), **uploads)
+                self.programs.run(stage, rows, places=_padded(places, rows), **uploads)
             if wants_logprobs:
-                run("logprobs", rows)
+                self.programs.run("logprobs", rows)
                 logprobs.append(self._start_read("logprobs"))
-        return partial(self._read, step, self._start_read("drawn"), logprobs, result)
+        logits = None
+        if any(sequence.request.drawn_logits for sequence in sequences):
+            self.programs.run("gather", rows)
+            logits = self._start_read("gathered")
+        return partial(self._read, step, _Drawn(self._start_read("drawn"), logprobs, logits), result)
 
     def reset(self) -> None:
         self._has_state = False
@@ -133,15 +144,19 @@ class DeviceExecutor:
             token = self._token(int(next_tokens[row]), logprobs[row], scored.sequence.request.logprobs or 0)
             result.prompt_logprobs.setdefault(scored.sequence, []).append(token)
 
-    def _read(self, step: Step, drawn: Array, logprobs: list[Array], result: StepResult) -> StepResult:
-        """Waits for the tokens and the logprobs of each repeat, and returns `result` with them."""
+    def _read(self, step: Step, drawn: _Drawn, result: StepResult) -> StepResult:
+        """Waits for what the step has drawn, and returns `result` with it."""
         read = self.programs.runtime.read
-        result.tokens = read(drawn)[-step.repeats :, : len(step.draws)].T.tolist()
-        if logprobs:
-            by_row = np.stack([read(array) for array in logprobs], axis=1)
+        result.tokens = read(drawn.tokens)[-step.repeats :, : len(step.draws)].T.tolist()
+        if drawn.logprobs:
+            by_row = np.stack([read(array) for array in drawn.logprobs], axis=1)
             for chunk, ids, rows in zip(step.draws, result.tokens, by_row):
                 if (top := chunk.sequence.request.logprobs) is not None:
                     result.logprobs[chunk.sequence] = [self._token(id, row, top) for id, row in zip(ids, rows)]
+        if drawn.logits is not None:
+            for chunk, logits in zip(step.draws, read(drawn.logits)):
+                if chunk.sequence.request.drawn_logits:
+                    result.logits[chunk.sequence] = [logits]
         return result
 
     def _token(self, id: int, logprobs: np.ndarray, top: int) -> Token:

@@ -44,8 +44,20 @@ def widen(logits: Tensor, ids: Tensor, *, vocab_size: int) -> Tensor:
     return torch.where(ids < vocab_size, logits.float(), -math.inf)
 
 
+def _best_block(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's best score `[rows, 1]`, and the columns of the first block that holds it.
+
+    A maximum is much quicker to find than its place, so the place is looked for in that block alone.
+    """
+    maxima = scores.view(scores.shape[0], -1, VOCABULARY_BLOCK).amax(2)
+    columns = maxima.argmax(1, keepdim=True) * VOCABULARY_BLOCK + torch.arange(VOCABULARY_BLOCK)
+    return maxima.amax(1, keepdim=True), columns
+
+
 def greedy(scores: Tensor, ids: Tensor, *, devices: int) -> Tensor:
-    best = torch.stack([scores.amax(1), (scores.argmax(1).int() + ids[:1]).float()], 1)  # exact below 2**24
+    peak, columns = _best_block(scores)
+    column = columns[:, :1] + scores.gather(1, columns).argmax(1, keepdim=True)
+    best = torch.cat([peak, (column.int() + ids[:1]).float()], 1)  # exact below 2**24
     scores, tokens = markers.all_gather(best[:, None], 1, devices).unbind(2)
     token = tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0].int()
     return torch.where(scores.amax(1).abs() < math.inf, token, NO_TOKEN)
@@ -132,9 +144,14 @@ def draw(scores: Tensor, keys: Tensor, noise: Tensor, *, devices: int) -> Tensor
 
     `noise` `[rows, 1]` is 0 for a greedy row, and otherwise 1.
     """
-    bits = hash32(hash32(torch.arange(scores.shape[1], dtype=torch.int32) ^ keys[:, :1]) + keys[:, 1:])
-    scores = scores - noise * (-uniform(bits).log()).log()
-    tokens = torch.where(scores.amax(1) > -math.inf, scores.argmax(1).int(), NO_TOKEN)
+
+    def with_noise(scores: Tensor, columns: Tensor) -> Tensor:
+        bits = hash32(hash32(columns.int() ^ keys[:, :1]) + keys[:, 1:])
+        return scores - noise * (-uniform(bits).log()).log()
+
+    peak, columns = _best_block(with_noise(scores, torch.arange(scores.shape[1])))
+    tokens = columns[:, 0] + with_noise(scores.gather(1, columns), columns).argmax(1)
+    tokens = torch.where(peak[:, 0] > -math.inf, tokens.int(), NO_TOKEN)
     return markers.all_gather(tokens, 0, devices)
 
 

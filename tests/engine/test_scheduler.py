@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +29,12 @@ from optimum_tpu.graph.ir import closed
 
 VOCABULARY, EOS = 7, 6
 PACES = {1: Pace(weights=1), 3: Pace(weights=0.004), MAX_REPEATS: Pace()}  # by the repeats that they allow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def retire_at_once():
+    with mock.patch("optimum_tpu.engine.engine._LINGER_SECONDS", 0):
+        yield
 
 
 def next_token(tokens):
