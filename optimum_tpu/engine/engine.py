@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from optimum_tpu.engine import warm_up
-from optimum_tpu.engine.request import NO_TOKEN, Finish, Listener, NoTokenError, Request, Token, Update
+from optimum_tpu.engine.request import NO_TOKEN, Finish, Listener, NoTokenError, Request, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Executor, Masks, Step, StepResult
@@ -198,7 +198,7 @@ class Engine:
             cancelled = list(self._cancellations)
             self._cancellations.clear()
         for sequence in cancelled:
-            self._send_update(sequence, finish="cancelled")
+            self._end(sequence, "cancelled")
         return True
 
     def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
@@ -227,7 +227,7 @@ class Engine:
                 if constraint and not sequence.ended and (mask := constraint.allowed()) is not None:
                     masks[sequence] = mask
             except Exception as error:  # one request's grammar must not fail the others
-                self._send_update(sequence, finish="error", error=error)
+                self._end(sequence, "error", error)
         return masks
 
     def _finish_step(self, running: _RunningStep) -> None:
@@ -244,14 +244,14 @@ class Engine:
             sequence.unscored = sequence.unscored[len(logits) :]
         for chunk, tokens in zip(step.draws, result.tokens):
             if not chunk.sequence.ended:
-                self._add_tokens(chunk.sequence, tokens, result.logprobs.get(chunk.sequence, []))
+                self._add_tokens(chunk.sequence, tokens, result)
         for sequence, _, _, is_last in step.chunks:
             if is_last and not sequence.request.max_new_tokens:
-                self._send_update(sequence, finish="length")
+                self._end(sequence, "length")
         if self.on_step:
             self.on_step(StepReport(len(step.chunks), step.tokens, step.repeats, self._last_step_ended - started))
 
-    def _add_tokens(self, sequence: Sequence, tokens: list[int], logprobs: list[Token]) -> None:
+    def _add_tokens(self, sequence: Sequence, tokens: list[int], result: StepResult) -> None:
         """Passes on what a step drew for the sequence, up to the token that ends it."""
         finish: Finish | None = None
         room = sequence.max_length - len(sequence.tokens)
@@ -262,8 +262,8 @@ class Engine:
             final = next(index for index, token in enumerate(tokens) if token in sequence.final_tokens)
             if tokens[final] == NO_TOKEN:
                 if final:
-                    self._add_tokens(sequence, tokens[:final], logprobs)
-                return self._send_update(sequence, finish="error", error=NoTokenError(_NO_TOKEN_MESSAGE))
+                    self._add_tokens(sequence, tokens[:final], result)
+                return self._end(sequence, "error", NoTokenError(_NO_TOKEN_MESSAGE))
             tokens = tokens[: final + 1]
             finish = "eos"
         sequence.tokens.extend(tokens)
@@ -271,26 +271,23 @@ class Engine:
             try:
                 constraint.advance(*tokens)
             except Exception as error:
-                return self._send_update(sequence, finish="error", error=error)
-        self._send_update(sequence, tokens, logprobs[: len(tokens)], finish)
+                return self._end(sequence, "error", error)
+        logprobs = result.logprobs.get(sequence, ())[: len(tokens)]
+        tops = result.tops.get(sequence, ())[: len(tokens)]
+        self._send(sequence, Update(sequence.index, tokens, logprobs, tops, finish))
 
-    def _send_update(
-        self,
-        sequence: Sequence,
-        tokens: list[int] | None = None,
-        logprobs: list[Token] | None = None,
-        finish: Finish | None = None,
-        error: Exception | None = None,
-    ) -> None:
-        """Calls the sequence's listener. With `finish`, this ends the sequence, and later calls do nothing."""
+    def _end(self, sequence: Sequence, finish: Finish, error: Exception | None = None) -> None:
+        self._send(sequence, Update(sequence.index, finish=finish, error=error))
+
+    def _send(self, sequence: Sequence, update: Update) -> None:
+        """Calls the sequence's listener. An update with `finish` ends the sequence, and later calls do nothing."""
         if sequence.ended:
             return
-        if finish:
+        if update.finish:
             sequence.ended = True
             self._scheduler.remove(sequence)
-        prompt, logits = sequence.take_scores()
-        queued_seconds = sequence.queued_seconds or 0
-        update = Update(sequence.index, tokens or (), logprobs or (), finish, error, prompt, logits, queued_seconds)
+        update.prompt, update.logits = sequence.take_scores()
+        update.queued_seconds = sequence.queued_seconds or 0
         try:
             sequence.listener(update)
         except Exception:
@@ -303,4 +300,4 @@ class Engine:
             self._scheduler.remove(sequence)
         self._scheduler.cache.forget_all()
         for sequence in failed:
-            self._send_update(sequence, finish="error", error=error)
+            self._end(sequence, "error", error)

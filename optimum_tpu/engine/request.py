@@ -5,7 +5,9 @@ import secrets
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -103,12 +105,15 @@ class Request:
             raise InvalidInputError("ask for only one of `logits`, `drawn_logits` and `prompt_logprobs`")
 
 
+Top = tuple[tuple[int, float], ...]  # the likeliest tokens' ids and logprobs, likeliest first
+
+
 class Token(NamedTuple):
     """A token with its logprobs, which are the model's own, before any bias, penalty or temperature."""
 
     id: int
     logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
+    top: Top = ()
 
 
 @dataclass(slots=True)  # not frozen, which would make it five times as slow to build
@@ -117,17 +122,24 @@ class Update:
 
     index: int  # the request's place among those submitted together
     tokens: Sequence[int] = ()  # all that one launch drew. An EOS token is reported too, and an error has none.
-    logprobs: Sequence[Token] = ()  # of the same tokens, if asked for
+    logprobs: Sequence[float] = ()  # of the same tokens, if asked for
+    tops: Sequence[Top] = ()  # likewise
     finish: Finish | None = None
     error: Exception | None = None
     prompt: tuple[Token, ...] | None = None  # in the first update, if asked for; the first token has no logprob
     logits: Sequence[np.ndarray] = ()  # float32 [vocabulary]: the prompt's in the first update, or the tokens'
     queued_seconds: float = 0.0  # from submission to the first step
 
+    def scored_tokens(self) -> list[Token]:
+        """Returns the tokens, each with what was asked for of its logprobs."""
+        return list(map(Token, self.tokens, self.logprobs or repeat(None), self.tops or repeat(())))
+
     def __reduce__(self) -> tuple:
         """Pickles it in a quarter of the usual time."""
-        fields = (self.index, self.tokens, self.logprobs, self.finish, self.error, self.prompt, self.logits)
-        return Update, (*fields, self.queued_seconds)
+        return Update, _fields_of_update(self)
+
+
+_fields_of_update = attrgetter(*Update.__slots__)
 
 
 Listener = Callable[[Update], None]

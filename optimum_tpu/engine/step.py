@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from optimum_tpu.engine.limits import Limits
-from optimum_tpu.engine.request import Token
+from optimum_tpu.engine.request import Token, Top
 from optimum_tpu.engine.sequence import Sequence
 
 Masks = Mapping[Sequence, np.ndarray]  # from `Constraint.allowed()`, for the sequences that have one
@@ -53,7 +53,8 @@ class Step:
 class StepResult:
     # For each of the draws, a token from each repeat, which may be NO_TOKEN. Those after a sequence's end mean nothing.
     tokens: list[list[int]] = field(default_factory=list)
-    logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)  # of the same tokens, where they are wanted
+    logprobs: dict[Sequence, list[float]] = field(default_factory=dict)  # of the same tokens, where they are wanted
+    tops: dict[Sequence, list[Top]] = field(default_factory=dict)  # likewise
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
     logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)  # or one for its draw, with `drawn_logits`

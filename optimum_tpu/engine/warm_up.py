@@ -31,7 +31,7 @@ def batches(limits: Limits) -> Iterator[list[Request]]:
         yield [Request(prompt, 0, logits=1) for prompt in prompts(rows)]
         for sampling in _FOR_EACH_SAMPLER:
             yield [Request(prompt, new_tokens, sampling, logprobs=0) for prompt in prompts(rows)]
-    yield [Request([0], new_tokens, Sampling(repetition_penalty=1.1))]  # which loads a history
+    yield [Request([0], new_tokens, Sampling(logit_bias={0: 1.0}))]  # which loads a history and a bias
     if limits.max_total_tokens > 1:  # two beams that fork, and so copy a page
         yield [Request([0], 0, logits=1)]
         yield [Request([0, 0], 0, logits=1)] * 2

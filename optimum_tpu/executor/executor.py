@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Token
+from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Token, Top
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Chunk, Masks, Step, StepResult
 from optimum_tpu.executor.packing import pack
@@ -141,7 +141,8 @@ class DeviceExecutor:
         self.programs.run("logprobs", rows, tokens=next_tokens)
         logprobs = self.programs.runtime.read(self.programs.arrays["logprobs"])
         for row, scored in asking.items():
-            token = self._token(int(next_tokens[row]), logprobs[row], scored.sequence.request.logprobs or 0)
+            top = self._top(logprobs[row], scored.sequence.request.logprobs or 0)
+            token = Token(next_tokens.item(row), logprobs.item(row, 0), top)
             result.prompt_logprobs.setdefault(scored.sequence, []).append(token)
 
     def _read(self, step: Step, drawn: _Drawn, result: StepResult) -> StepResult:
@@ -150,23 +151,21 @@ class DeviceExecutor:
         result.tokens = read(drawn.tokens)[-step.repeats :, : len(step.draws)].T.tolist()
         if drawn.logprobs:
             by_row = np.stack([read(array) for array in drawn.logprobs], axis=1)
-            for chunk, ids, rows in zip(step.draws, result.tokens, by_row):
-                if (top := chunk.sequence.request.logprobs) is not None:
-                    result.logprobs[chunk.sequence] = [self._token(id, row, top) for id, row in zip(ids, rows)]
+            for row, ((sequence, *_), chosen) in enumerate(zip(step.draws, by_row[:, :, 0].tolist())):
+                if sequence.request.logprobs is not None:
+                    result.logprobs[sequence] = chosen
+                if sequence.request.logprobs:
+                    result.tops[sequence] = [self._top(x, sequence.request.logprobs) for x in by_row[row]]
         if drawn.logits is not None:
             for chunk, logits in zip(step.draws, read(drawn.logits)):
                 if chunk.sequence.request.drawn_logits:
                     result.logits[chunk.sequence] = [logits]
         return result
 
-    def _token(self, id: int, logprobs: np.ndarray, top: int) -> Token:
-        """Returns a token with its `top` likeliest rivals, from a row of the stage `logprobs`."""
-        if not top:
-            return Token(id, logprobs.item(0))
-        top_ids, top_logprobs = (
-            logprobs[1:].reshape(2, MAX_TOP_LOGPROBS)[:, : min(top, self.limits.vocab_size)].tolist()
-        )
-        return Token(id, logprobs.item(0), tuple(zip(map(int, top_ids), top_logprobs)))
+    def _top(self, logprobs: np.ndarray, count: int) -> Top:
+        """Returns the `count` likeliest tokens in a row of the stage `logprobs`."""
+        ids, values = logprobs[1:].reshape(2, MAX_TOP_LOGPROBS)[:, : min(count, self.limits.vocab_size)].tolist()
+        return tuple(zip(map(int, ids), values))
 
 
 def _padded(places: list[int], rows: int) -> np.ndarray:

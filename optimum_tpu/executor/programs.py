@@ -54,16 +54,18 @@ class Programs:
             (name, rows) for name in (*SAMPLERS[::-1], "head", "logprobs", "gather") for rows in limits.row_buckets
         ]
         for_forks = [("copy_page", 0)] if limits.max_batch_size > 1 else []
-        return [*by_token, *by_row, *for_forks, ("load_history", 0), ("reset", 0)]
+        return [*by_token, *by_row, *for_forks, ("load_history", 0), ("load_bias", 0), ("reset", 0)]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Compiles those that are missing, side by side."""
         if not (missing := self._missing(keys)):
             return
         started = time.monotonic()
+        building = threading.Lock()
 
         def compile_one(key: Key) -> None:
-            stage = self.stages.build(*key)
+            with building:  # one at a time, so that stages share their traces, and the first start to compile soon
+                stage = self.stages.build(*key)
             reads = {node.name: node for node in stage.graph.inputs}
             self._compiled[key] = _Compiled(self.runtime.compile(stage.graph), reads, stage.writes)
             done = len(missing) - len(self._missing(missing))

@@ -6,12 +6,12 @@ from hashlib import blake2b
 import numpy as np
 
 from optimum_tpu.engine.limits import MAX_REPEATS
-from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.request import NO_TOKEN, Request
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Masks, Step
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.executor.sampling import GENERATED, IN_PROMPT, IS_EOS, SHORTLIST
-from optimum_tpu.executor.stages import SAMPLERS, Settings
+from optimum_tpu.executor.stages import HISTORY_ENTRIES, SAMPLERS, Settings
 
 _HUGE_TOP_K = 2**31  # more than any vocabulary, and within what a float holds
 _COLDEST = 1e-30
@@ -27,6 +27,7 @@ class Sampler:
         self._settings = np.array([Settings(history=self._padding)] * (self._padding + 1), np.float32)
         self._plain_from = np.zeros(self._padding + 1)  # the length from which a sequence needs no sampler
         self._unloaded: set[int] = set()  # the batch indices whose sequence needs a history, and has none there yet
+        self._is_biased = [False] * self._padding  # whether the biases on the devices are other than zeros
         self._unmasked_rows = 0  # the bucket for which the devices hold masks that allow everything, if any
 
     def admit(self, sequences: Iterable[Sequence]) -> None:
@@ -48,7 +49,7 @@ class Sampler:
         if not masks and (self._plain_from[indices] <= lengths).all():
             return "head", {}
         # All at once, so that no later sampling value causes a compilation.
-        self._programs.compile([*((name, rows) for name in SAMPLERS), ("load_history", 0)])
+        self._programs.compile([*((name, rows) for name in SAMPLERS), ("load_history", 0), ("load_bias", 0)])
         if not self._unloaded.isdisjoint(indices):
             for chunk in step.draws:
                 if chunk.sequence.batch_index in self._unloaded:
@@ -61,22 +62,24 @@ class Sampler:
         return _cheapest_sampler(Settings(*settings.T)), uploads
 
     def _load_history(self, sequence: Sequence) -> None:
-        """Uploads the sequence's biases, and which tokens it has seen so far. From then on the devices count."""
-        request = sequence.request
-        prompt, generated = np.split(np.array(sequence.tokens), [len(request.prompt)])
-        history = np.zeros(self._vocabulary, np.int32)
-        history[prompt] = IN_PROMPT
-        history[[token for token in request.eos_token_ids if 0 <= token < len(history)]] += IS_EOS
-        np.add.at(history, generated, GENERATED)
-        bias = np.zeros(self._vocabulary, np.float32)
-        bias[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
-        self._programs.run(
-            "load_history",
-            index=np.array([sequence.batch_index], np.int32),
-            history=history.reshape(self._limits.devices, -1),
-            bias=bias.reshape(self._limits.devices, -1),
-        )
-        self._unloaded.remove(sequence.batch_index)
+        """Uploads which tokens the sequence has seen so far, and its biases. From then on the devices count."""
+        index = sequence.batch_index
+        entries = _history_entries(sequence)
+        for start in range(0, len(entries), HISTORY_ENTRIES):
+            part = entries[start : start + HISTORY_ENTRIES]
+            pairs = np.full((1 + HISTORY_ENTRIES, 2), NO_TOKEN, np.int32)
+            pairs[0] = index, start > 0
+            pairs[1 : 1 + len(part)] = part
+            self._programs.run("load_history", history=pairs)
+        logit_bias = sequence.request.sampling.logit_bias
+        if logit_bias or self._is_biased[index]:
+            bias = np.zeros(self._vocabulary, np.float32)
+            bias[list(logit_bias)] = list(logit_bias.values())
+            self._programs.run(
+                "load_bias", index=np.array([index], np.int32), bias=bias.reshape(self._limits.devices, -1)
+            )
+            self._is_biased[index] = bool(logit_bias)
+        self._unloaded.remove(index)
 
     def _words(self, masks: Iterable[np.ndarray | None], rows: int) -> np.ndarray:
         """Returns the masks' bits as `[devices * rows, words on each device]`."""
@@ -87,6 +90,16 @@ class Sampler:
                 row[len(mask) :] = 0
         devices = self._limits.devices
         return words.reshape(rows, devices, -1).swapaxes(0, 1).reshape(devices * rows, -1)
+
+
+def _history_entries(sequence: Sequence) -> np.ndarray:
+    """Returns `[n, 2]`: each token whose entry in the sequence's history is not 0, and that entry."""
+    prompt, generated = np.split(np.array(sequence.tokens), [len(sequence.request.prompt)])
+    eos = np.array([token for token in set(sequence.request.eos_token_ids) if 0 <= token < 2**31], np.int32)
+    parts = {IN_PROMPT: np.unique(prompt), IS_EOS: eos, GENERATED: generated}
+    tokens, places = np.unique(np.concatenate(list(parts.values())), return_inverse=True)
+    amounts = np.repeat(list(parts), [len(part) for part in parts.values()])
+    return np.column_stack([tokens, np.bincount(places, amounts)])
 
 
 def _is_adjusted(request: Request) -> bool:

@@ -73,6 +73,15 @@ def adjust(scores: Tensor, history: Tensor, bias: Tensor, holds_eos: Tensor, *pe
     return scores - frequency * generated - presence * (generated > 0)
 
 
+def record(history: Tensor, keeps: Tensor, tokens: Tensor, entries: Tensor, ids: Tensor) -> Tensor:
+    """Sets these tokens' entries in a history `[1, V]`, which is first emptied unless `keeps` is 1."""
+    width = ids.shape[0]
+    columns = tokens - ids[:1]
+    columns = torch.where((columns >= 0) & (columns < width), columns, width)  # the rest go to a spare column
+    with_spare = torch.cat([history[0] * keeps, keeps])
+    return with_spare.index_put((columns,), entries)[None, :width]
+
+
 def count(histories: Tensor, indices: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     """Adds each row's token to the history at its index. The last history must stay empty."""
     columns = (tokens - ids[:1]).clamp(0, ids.shape[0] - 1)

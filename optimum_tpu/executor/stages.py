@@ -38,6 +38,7 @@ from optimum_tpu.graph.state import AllTokens, PerSequence, Retention
 from optimum_tpu.graph.tensors import TensorType
 
 SAMPLERS = ("sample", "sample_shortlist", "sample_top_p", "sample_any")  # by the filters that they can apply
+HISTORY_ENTRIES = 512  # that are uploaded at a time. A whole history would take the host longer than a short prompt.
 _int = partial(b.placeholder, dtype=torch.int32)
 _float = partial(b.placeholder, dtype=torch.float32)
 
@@ -144,16 +145,16 @@ class Stages:
         return self._sampler(rows, lambda scores, _: scores)
 
     def sample_shortlist(self, rows: int) -> Stage:
-        return self._sampler(rows, lambda scores, x: _traced(sampling.shortlist, scores, x.top_k, x.top_p, x.min_p))
+        return self._sampler(rows, lambda scores, x: _filtered(sampling.shortlist, scores, x.top_k, x.top_p, x.min_p))
 
     def sample_top_p(self, rows: int) -> Stage:
         return self._sampler(rows, self._top_p)
 
     def sample_any(self, rows: int) -> Stage:
         def every_filter(scores: Node, settings: Settings) -> Node:
-            scores = _traced(sampling.top_k, scores, settings.top_k, bits=self.limits.search_bits)
+            scores = _filtered(sampling.top_k, scores, settings.top_k, bits=self.limits.search_bits)
             scores = self._top_p(scores, settings)
-            return _traced(sampling.typical, scores, settings.typical_p, bits=self.limits.search_bits)
+            return _filtered(sampling.typical, scores, settings.typical_p, bits=self.limits.search_bits)
 
         return self._sampler(rows, every_filter)
 
@@ -167,14 +168,17 @@ class Stages:
         return Stage.of({"logprobs": logprobs})
 
     def load_history(self, _: int) -> Stage:
-        index = _int("index", (1,))
-        history = _int("history", (1, self.width), per_device=True)
+        """Takes pairs: first the history's index and whether to keep its entries, then each token and its entry."""
+        pairs = _int("history", (1 + HISTORY_ENTRIES, 2))
+        firsts, seconds = (b.reshape(b.narrow(pairs, 1, i, i + 1), pairs.shape[:1]) for i in range(2))
+        index, keeps = (b.narrow(x, 0, 0, 1) for x in (firsts, seconds))
+        tokens, entries = (b.narrow(x, 0, 1, pairs.shape[0]) for x in (firsts, seconds))
+        history = _traced(sampling.record, b.take(self._histories, 0, index), keeps, tokens, entries, self._ids)
+        return Stage.of({}, {self._histories: b.put(self._histories, history, index)})
+
+    def load_bias(self, _: int) -> Stage:
         bias = _float("bias", (1, self.width), per_device=True)
-        in_place = {
-            self._histories: b.put(self._histories, history, index),
-            self._biases: b.put(self._biases, bias, index),
-        }
-        return Stage.of({}, in_place)
+        return Stage.of({}, {self._biases: b.put(self._biases, bias, _int("index", (1,)))})
 
     def _logits_at_places(self, rows: int) -> Node:
         (logits,) = self.parts.head.sized(rows).applied(b.take(self._hidden, 0, _int("places", (rows,))))
@@ -184,7 +188,7 @@ class Stages:
         return _traced(sampling.widen, logits, self._ids, vocab_size=self.limits.vocab_size)
 
     def _top_p(self, scores: Node, settings: Settings) -> Node:
-        return _traced(sampling.top_p, scores, settings.top_p, settings.min_p, bits=self.limits.search_bits)
+        return _filtered(sampling.top_p, scores, settings.top_p, settings.min_p, bits=self.limits.search_bits)
 
     def _sampler(self, rows: int, apply_filters: Callable[[Node, Settings], Node]) -> Stage:
         """Builds a whole sampler. A row without penalties or a mask reads a shared, empty one, which costs little."""
@@ -248,8 +252,15 @@ def _traced(function: Callable[..., Any], *inputs: Node, **settings: int) -> Nod
     return result
 
 
+def _filtered(function: Callable[..., Any], *inputs: Node, **settings: int) -> Node:
+    """Applies a filter to inputs that all have the same rows. It is slow to trace, so one trace serves any number."""
+    types = tuple(TensorType((1, *x.shape[1:]), x.dtype, token_dim=0) for x in inputs)
+    (result,) = _graph_of(function, types, **settings).sized(inputs[0].shape[0]).applied(*inputs)
+    return result
+
+
 @cache
 def _graph_of(function: Callable[..., Any], types: tuple[TensorType, ...], **settings: int) -> Graph:
-    blanks = [b.placeholder("", x.shape, x.dtype) for x in types]
+    blanks = [b.placeholder("", x.shape, x.dtype, token_dim=x.token_dim) for x in types]
     key = repr((Path(sampling.__file__).read_text(), function.__name__, types, settings))
     return saved.remembered(key, lambda: trace(partial(function, **settings), blanks))

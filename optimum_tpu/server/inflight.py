@@ -119,7 +119,7 @@ class InflightRequest:
             raise update.error
         if update.prompt and any(math.isnan(token.logprob or 0) for token in update.prompt):
             raise DeviceError("the logits are not finite (float16 can overflow: try bfloat16)")
-        if self._sending and len(self._pieces) >= BACKLOG * len(self.decoders):
+        if self._sending and len(self._pieces) + len(update.tokens) > BACKLOG * len(self.decoders):
             raise ApiError("incomplete_generation", "Incomplete generation: the client stopped reading")
 
     def _add(self, pieces: list[Piece], queued_seconds: float) -> None:

@@ -50,7 +50,7 @@ class ReplyDecoder:
 
     def push(self, update: Update) -> list[Piece]:
         """Returns a piece for each token of the request's next update, up to the one that ends the reply."""
-        tokens = update.logprobs or [Token(id) for id in update.tokens]
+        tokens = update.scored_tokens()
         pieces = []
         for token in tokens[:-1]:
             pieces.append(self._piece(update, token, finish=None))

@@ -26,6 +26,7 @@ class StopRowByRow(hf.StoppingCriteria):
         return input_ids.shape[1] == torch.tensor([9, 12])
 
 
+WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True}
 # Each takes the tokens of a plain greedy run, `[row][step]`, so that it can aim at them.
 ON_DEVICE = {
     "max_length": lambda t: {"max_new_tokens": None, "max_length": 12},
@@ -35,6 +36,14 @@ ON_DEVICE = {
     "min_new_tokens": lambda t: {"eos_token_id": [t[0][1], t[1][4]], "min_new_tokens": 3},
     "min_length": lambda t: {"eos_token_id": t[0][0], "min_length": 11},
     "repetition_penalty": lambda t: {"repetition_penalty": 0.4},
+    **{
+        f"no_repeat_ngram_size {size}": lambda t, size=size: {
+            "no_repeat_ngram_size": size,
+            "repetition_penalty": 0.1,
+            "max_new_tokens": 20,
+        }
+        for size in (1, 2, 3)
+    },
     "sequence_bias": lambda t: {"sequence_bias": [[[t[0][2]], -5.0], [[9], 1.0]]},
     "suppress_tokens": lambda t: {"suppress_tokens": [t[0][0], t[1][2]], "repetition_penalty": 1.4},
     "generation_config": lambda t: {"generation_config": hf.GenerationConfig(repetition_penalty=0.5, max_new_tokens=3)},
@@ -66,7 +75,11 @@ IN_THEIR_LOOP = {
         "repetition_penalty": 2.0,
     },
     "logits_processor": lambda t: {"logits_processor": hf.LogitsProcessorList([FavourEven()])},
-    "no_repeat_ngram_size": lambda t: {"no_repeat_ngram_size": 1, "repetition_penalty": 0.3},
+    "seeded sampling without repeats": lambda t: {"do_sample": True, "no_repeat_ngram_size": 1},
+    "seeded sampling with scores": lambda t: {"do_sample": True, **WITH_SCORES},
+    "scores past a row's eos": lambda t: {"eos_token_id": t[0][2], "pad_token_id": 1, **WITH_SCORES},
+    "scores past a criterion": lambda t: {"stopping_criteria": [StopRowByRow()], **WITH_SCORES},
+    "scores without repeats": lambda t: {"no_repeat_ngram_size": 1, "use_cache": False, **WITH_SCORES},
     "bad_words_ids": lambda t: {"bad_words_ids": [t[0][1:3], t[1][:1]]},
     "long sequence_bias": lambda t: {"sequence_bias": [[t[0][1:3], -9.0]]},
     "prefix_allowed_tokens_fn": lambda t: {"prefix_allowed_tokens_fn": lambda row, ids: [5 + row, 20, len(ids)]},
@@ -118,6 +131,14 @@ def test_an_argument_does_what_it_does_in_transformers(model, llama, name, monke
     assert ours.keys() == theirs.keys()
     for key in theirs.keys() - {"cache", "past_key_values"}:
         torch.testing.assert_close(ours[key], theirs[key], atol=1e-4, rtol=1e-4)
+
+
+def test_greedy_scores_come_from_one_request_for_each_row(model, llama, monkeypatch):
+    submit, submitted = model._loaded.engine.submit, []
+    monkeypatch.setattr(model._loaded.engine, "submit", lambda new, to: submitted.extend(new) or submit(new, to))
+    ours, theirs = both(model, llama, ROWS, {"eos_token_id": None, "repetition_penalty": 1.5, **WITH_SCORES})
+    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=1e-4)
+    assert len(submitted) == len(ROWS)
 
 
 @pytest.mark.parametrize("name", FOR_ONE_ROW)

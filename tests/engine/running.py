@@ -18,7 +18,9 @@ def tokens_of(model, requests):
 
 def scored_tokens_of(model, requests):
     """Returns each request's tokens with their logprobs."""
-    return [[token for update in updates for token in update.logprobs] for updates in updates_of(model, requests)]
+    return [
+        [token for update in updates for token in update.scored_tokens()] for updates in updates_of(model, requests)
+    ]
 
 
 def solo_tokens(model, requests):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -154,6 +155,31 @@ def test_cancelling_at_any_moment_disturbs_nobody_and_returns_every_page(cramped
         finishes |= {update.finish for update in seen if update.index}
     engine.on_step = None
     assert finishes == {None, "length", "cancelled"}
+
+
+class OnlyEven:
+    def allowed(self):
+        return np.full(7, 0x55555555, np.int32)
+
+    def advance(self, token):
+        assert token % 2 == 0
+
+
+def test_rows_that_end_inside_a_launch_leave_no_mark_on_those_that_take_their_pages(cramped, llama, monkeypatch):
+    """Each ends by EOS or by length at another of a launch's repeats, and one needs a launch for every step."""
+    rows, reports = prompts(*[3, 5] * 6, seed=5), []
+    expected = [greedy_reference(llama, row, 11) for row in rows]
+    requests = [
+        Request(row, 11, eos_token_ids={tokens[i]}) if i % 2 else Request(row, i + 1)
+        for i, (row, tokens) in enumerate(zip(rows[:11], expected))
+    ]
+    expected = [tokens[: tokens.index(tokens[i]) + 1 if i % 2 else i + 1] for i, tokens in enumerate(expected[:11])]
+    constrained = Request(rows[11], 3, constraint=OnlyEven())
+    expected.insert(5, tokens_of(cramped, [constrained])[0])
+    requests.insert(5, constrained)
+    monkeypatch.setattr(engine_of(cramped), "on_step", reports.append)
+    assert tokens_of(cramped, requests) == expected
+    assert sum(report.repeats > 1 and report.sequences > 1 for report in reports) >= 2
 
 
 def test_threads_share_one_batch(model, llama):

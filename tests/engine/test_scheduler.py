@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
-from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.request import NO_TOKEN, NoTokenError, Request
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.packing import packed_size, repeated, unpack
 from optimum_tpu.graph import build as b
@@ -214,6 +214,16 @@ def test_a_launch_repeats_a_decode_step_as_often_as_its_pace_allows():
     assert steps_of([short, long]) == [1, 8, 2]
     assert steps_of([short, long], pace=PACES[3]) == [1, 3, 3, 3, 1]
     assert steps_of([short, long], pace=Pace(per_sequence=0.005)) == [1, 1, 1, 2, 2, 2, 2]
+
+
+def test_a_row_with_no_token_to_draw_inside_a_launch_gets_its_earlier_tokens_and_then_the_error(monkeypatch):
+    expected, draw = solo(Request([1], 4)), next_token
+    monkeypatch.setitem(globals(), "next_token", lambda tokens: NO_TOKEN if len(tokens) == 5 else draw(tokens))
+    engine, tokens = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, 32)))), []
+    with pytest.raises(NoTokenError):
+        for update in engine.stream([Request([1], 12)]):
+            tokens += update.tokens
+    assert tokens == expected
 
 
 def test_the_engine_imports_neither_torch_nor_jax():

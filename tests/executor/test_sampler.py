@@ -13,11 +13,12 @@ from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor import sampling as filters
+from optimum_tpu.executor.stages import HISTORY_ENTRIES
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.runtimes import open_runtime
 from tests.engine.running import scored_tokens_of, solo_tokens, tokens_of
-from tests.models import VOCABULARY, assert_drawn_from, prompts, reference
+from tests.models import VOCABULARY, assert_drawn_from, padded, prompts, reference
 from tests.runtimes.running import computed
 
 (PROMPT,) = prompts(6)
@@ -161,6 +162,19 @@ def test_penalties_and_bias_follow_openais_formula_and_logprobs_stay_the_models_
         assert drawn.logprob == pytest.approx(float(logits.log_softmax(0)[tokens[-1]]), abs=10 * rounding)
         assert [token for token, _ in drawn.top] == logits.topk(2).indices.tolist()
     assert max(Counter(tokens).values()) > 1
+
+
+def test_a_history_of_several_uploads_penalises_all_its_tokens_and_none_of_its_last_owner(accelerate):
+    module = reference("llama", layers=1, vocab_size=2000, max_position_embeddings=2048)
+    model = accelerate(module, tensor_parallel=2, max_step_tokens=512, max_batch_size=1)
+    biased = Request([5], 2, Sampling(logit_bias={7: 100.0}))
+    for seed in range(2):
+        prompt = np.random.default_rng(seed).permutation(2000)[: 2 * HISTORY_ENTRIES + 9].tolist()
+        expected = module.generate(**padded([prompt]), max_new_tokens=12, repetition_penalty=0.2, eos_token_id=None)
+        _, tokens = solo_tokens(model, [biased, Request(prompt, 12, Sampling(repetition_penalty=0.2))])
+        assert prompt + tokens == expected[0].tolist()
+        (tokens,) = tokens_of(model, [Request(prompt, 100, Sampling(1.0, repetition_penalty=1e-6, seed=seed))])
+        assert set(tokens) <= set(prompt)
 
 
 def test_a_padding_id_is_never_drawn(sampler):

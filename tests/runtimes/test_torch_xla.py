@@ -43,7 +43,7 @@ def sample(model, seed):
     """The tokens and logprobs of one request that needs every stage of the sampler."""
     filters = {"top_k": 50, "top_p": 0.95, "typical_p": 0.95, "repetition_penalty": 1.2, "logit_bias": {5: 1.0}}
     request = Request(prompts(8, seed=seed)[0], 24, Sampling(1.3, seed=seed, **filters), logprobs=3)
-    return [token for update in model._loaded.engine.stream([request]) for token in update.logprobs]
+    return [token for update in model._loaded.engine.stream([request]) for token in update.scored_tokens()]
 
 
 def on_jax(monkeypatch, module, **options):

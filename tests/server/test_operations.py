@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.server import inflight
 from optimum_tpu.server.app import create_app
 from optimum_tpu.server.hub import LocalHub
@@ -89,7 +90,7 @@ def test_a_stop_string_ends_the_engines_work(client, loaded, say, steps):
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, steps, monkeypatch):
     """It calls the application as uvicorn does, since a socket would first take megabytes."""
-    monkeypatch.setattr(inflight, "BACKLOG", 20)
+    monkeypatch.setattr(inflight, "BACKLOG", 3 * MAX_REPEATS)
     service = Service(Settings(), LocalHub(), threading.Semaphore(2))
     service.hub.open(loaded.engine)
     service.open(ServedModel(ModelInfo.of(TextModel(loaded, Tokenizer(byte_tokenizer())), "tiny"), service.settings))
@@ -121,7 +122,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, step
         return await slow
 
     *tokens, last = asyncio.run(main())
-    assert len(tokens) == 1 + 20 and last["error"]["code"] == "incomplete_generation"
+    assert len(tokens) == 1 + 3 * MAX_REPEATS and last["error"]["code"] == "incomplete_generation"
 
 
 def test_a_stalled_engine_turns_health_to_503_and_fails_its_requests(serve, steps):

@@ -37,7 +37,7 @@ def test_every_program_that_a_server_warms_up():
     blueprint = blueprint_for(LLAMA, "v6e-4")
     for tokens in BUCKETS:
         audit.dense_step(Lowered(blueprint, "layers", tokens), layers=2)
-    for stage in ("logprobs", "gather", "load_history", "copy_page", "reset"):
+    for stage in ("logprobs", "gather", "load_history", "load_bias", "copy_page", "reset"):
         assert Lowered(blueprint, stage, blueprint.limits.row_buckets[-1]).collectives().total() <= 2
 
 
