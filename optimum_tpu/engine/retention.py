@@ -103,8 +103,8 @@ class PageGroup(Group):
     def commit(self, sequence: Sequence) -> None:
         """Publishes the pages that are full.
 
-        A layer writes before it attends, so even a sequence in this same step can share them. A page with tokens that
-        are still on the devices gets its key once they are read.
+        A layer writes before it attends, so even a sequence in this same step can share them. A page of generated
+        tokens gets its key later, at the latest on release, since they must first be read.
         """
         full_pages = min(sequence.computed, len(sequence.tokens)) // self.page_size
         while (index := self._published[sequence]) < full_pages:

@@ -18,6 +18,7 @@ class Scheduler:
         self.prefix_hit_tokens = 0
         self.preemptions = 0
         self._free_batch_indices = list(range(limits.max_batch_size))
+        self._without_room: Sequence | None = None  # it is not tried again until something has been released
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -63,7 +64,7 @@ class Scheduler:
     def _reserve_repeats(self, decodes: list[Chunk]) -> int:
         """Returns how often a decode step is to run, and makes room for that. Nobody is preempted for it."""
         # A constraint must see each token before the next is drawn, and logits are too large to pile up on the devices.
-        if any(sequence.request.constraint or sequence.request.drawn_logits for sequence, *_ in decodes):
+        if any(sequence.request.constraint or sequence.request.drawn_logits for sequence, _, _, _ in decodes):
             return 1
         repeats = self.limits.pace.repeats(len(decodes), sum(chunk.stop for chunk in decodes))
         if repeats == 1:
@@ -77,8 +78,11 @@ class Scheduler:
         if not self.waiting or not self._free_batch_indices:
             return None
         sequence = next(iter(self.waiting))
+        if sequence is self._without_room:
+            return None
         matched = self.cache.match(sequence)
         if not self.cache.admit(sequence, matched):
+            self._without_room = sequence
             return None
         sequence.computed = matched
         sequence.batch_index = self._free_batch_indices.pop()
@@ -96,6 +100,11 @@ class Scheduler:
         has_drawn_its_last = length == sequence.max_length and sequence.request.max_new_tokens
         if start == length or has_drawn_its_last:  # that token is never run, since nothing follows it
             return None
+        if (
+            start + 1 == length and start % self.limits.page_size
+        ):  # most tokens: inside a page, a cache has nothing to do
+            sequence.computed = length
+            return Chunk(sequence, start, length, True)
         stop = self.cache.chunk_stop(sequence, min(length, start + budget))
         while not self.cache.reserve(sequence, stop):
             if self._preempt_youngest() is sequence:
@@ -115,6 +124,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
+        self._without_room = None
         sequence.computed = 0
         self._free_batch_indices.append(sequence.batch_index)
         del self.running[sequence]

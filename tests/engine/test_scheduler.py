@@ -226,6 +226,21 @@ def test_a_row_with_no_token_to_draw_inside_a_launch_gets_its_earlier_tokens_and
     assert tokens == expected
 
 
+def test_a_request_that_waits_for_room_is_not_matched_again_at_every_step():
+    engine = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, 16, pace=PACES[1]))))
+    requests = [Request([1] * 20, 40), Request([2] * 60, 1)]
+    with mock.patch.object(engine._scheduler.cache, "match", wraps=engine._scheduler.cache.match) as match:
+        assert engine.complete(requests) == [solo(request) for request in requests]
+    assert match.call_count == 3
+
+
+def test_the_pages_of_a_reply_serve_the_next_turn():
+    engine = Engine(DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, 32))))
+    (reply,) = engine.complete([Request([1, 2], 19)])
+    next_turn = Request([1, 2, *reply, 3], 2)
+    assert engine.complete([next_turn]) == [solo(next_turn)] and engine.stats().prefix_hit_tokens == 20
+
+
 def test_the_engine_imports_neither_torch_nor_jax():
     code = "import sys, optimum_tpu.engine.engine; sys.exit(bool({'torch', 'jax'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,4 +1,4 @@
-"""Makes one product of all those that read the same input: Q, K and V; gate and up."""
+"""Gives products more to do: one for all that read the same input (Q, K and V; gate and up), and the sum after it."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -24,6 +24,23 @@ def fuse(graph: Graph) -> Graph:
         else:
             new[original] = node
     return replace(graph, outputs=tuple(new[node] for node in graph.outputs))
+
+
+def narrow_sums(graph: Graph) -> Graph:
+    """Adds a product to the residual stream in their own 16 bits, which rounds as the detour through float32 does.
+
+    In this form XLA has the product's kernel do the addition. In the other it adds up several layers again in each norm.
+    """
+
+    def rule(node: Node) -> Node:
+        if node.op is not Op.CAST or (wide_sum := node.input("x")).op is not Op.ADD:
+            return node
+        terms = [x.input("x") for x in wide_sum.inputs if x.op is Op.CAST and x.input("x").type == node.type]
+        if len(terms) == 2 and any(term.op is Op.LINEAR for term in terms):
+            return Node(Op.ADD, tuple(terms), node.type)
+        return node
+
+    return graph.rewrite(rule)
 
 
 def _siblings(graph: Graph) -> dict[Node, list[Node]]:
