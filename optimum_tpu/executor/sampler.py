@@ -49,7 +49,7 @@ class Sampler:
         if not masks and (self._plain_from[indices] <= lengths).all():
             return "head", {}
         # All at once, so that no later sampling value causes a compilation.
-        self._programs.compile([*((name, rows) for name in SAMPLERS), ("load_history", 0), ("load_bias", 0)])
+        self._programs.compile([*((name, rows) for name in (*SAMPLERS, "head")), ("load_history", 0), ("load_bias", 0)])
         if not self._unloaded.isdisjoint(indices):
             for chunk in step.draws:
                 if chunk.sequence.batch_index in self._unloaded:

@@ -29,7 +29,7 @@ def fuse(graph: Graph) -> Graph:
 def narrow_sums(graph: Graph) -> Graph:
     """Adds a product to the residual stream in their own 16 bits, which rounds as the detour through float32 does.
 
-    In this form XLA has the product's kernel do the addition. In the other it adds up several layers again in each norm.
+    In this form XLA has the product's kernel do the addition. In the other, each norm adds up several layers again.
     """
 
     def rule(node: Node) -> Node:

@@ -67,5 +67,6 @@ def _receive(worker: subprocess.Popen) -> Any:
 
 
 def _percentiles(name: str, seconds: list[float]) -> Result:
+    """Returns the mean, with percentiles. Tokens come a few at a time, so the median between two is often 0."""
     details = {f"p{rank}": float(np.percentile(seconds, rank)) * 1000 for rank in (50, 90, 99)}
-    return Result(name, details["p50"], "ms", details=details)
+    return Result(name, float(np.mean(seconds)) * 1000, "ms", details=details)
