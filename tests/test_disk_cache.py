@@ -14,7 +14,7 @@ import torch
 from jax._src import compilation_cache, compiler
 
 from optimum_tpu import AutoModelForCausalLM, disk_cache
-from optimum_tpu.executor import stages
+from optimum_tpu.executor import drawing
 from optimum_tpu.loading import blueprint
 from tests.models import SMALL_LIMITS, reference
 
@@ -53,7 +53,7 @@ def start(checkpoint, tmp_path, monkeypatch, runtime):
         return set(work)
 
     spy(blueprint, "capture", "capture")
-    spy(stages, "trace", "capture")
+    spy(drawing, "trace", "capture")
     spy(compiler, "backend_compile_and_load", "compile")
     monkeypatch.setenv(disk_cache.VARIABLE, str(tmp_path))
     yield run

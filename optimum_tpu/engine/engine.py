@@ -67,11 +67,12 @@ class Engine:
         self.limits = executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
-        self._lock = threading.Condition(threading.Lock())  # guards the four below
+        self._lock = threading.Lock()  # guards the four below
         self._arrivals: deque[Sequence] = deque()
         self._cancellations: deque[Sequence] = deque()
         self._thread: threading.Thread | None = None  # ends when idle, so that nothing keeps a dropped engine alive
         self._closed = False
+        self._has_news = threading.Condition(self._lock)  # of an arrival, or of closing
         self._heartbeat = 0.0
         self._last_step_ended = 0.0
 
@@ -94,7 +95,7 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, name="optimum-tpu engine", daemon=True)
                 atexit.register(self.close)  # the interpreter must not stop in the middle of a step
                 self._thread.start()
-            self._lock.notify()
+            self._has_news.notify()
         return sequences
 
     def cancel(self, handles: Iterable[Sequence]) -> None:
@@ -163,7 +164,7 @@ class Engine:
         with self._lock:
             self._closed = True
             thread = self._thread
-            self._lock.notify()
+            self._has_news.notify()
         if thread:
             thread.join()
         self.executor.close()
@@ -187,7 +188,7 @@ class Engine:
         self._heartbeat = time.monotonic()
         with self._lock:
             if not (busy or self._scheduler.running or self._scheduler.waiting):
-                self._lock.wait_for(lambda: self._arrivals or self._closed, _LINGER_SECONDS)
+                self._has_news.wait_for(lambda: self._arrivals or self._closed, _LINGER_SECONDS)
                 if not self._arrivals:
                     self._cancellations.clear()
                     atexit.unregister(self.close)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.executor.stages import SAMPLERS, Stages
+from optimum_tpu.executor.drawing import SAMPLERS
+from optimum_tpu.executor.stages import Stages
 from optimum_tpu.graph.ir import Node
 from optimum_tpu.progress import wait_with_progress
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime

@@ -9,9 +9,9 @@ from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import NO_TOKEN, Request
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Masks, Step
+from optimum_tpu.executor.drawing import HISTORY_ENTRIES, SAMPLERS, Settings
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.executor.sampling import GENERATED, IN_PROMPT, IS_EOS, SHORTLIST
-from optimum_tpu.executor.stages import HISTORY_ENTRIES, SAMPLERS, Settings
 
 _HUGE_TOP_K = 2**31  # more than any vocabulary, and within what a float holds
 _COLDEST = 1e-30

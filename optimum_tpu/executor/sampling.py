@@ -188,11 +188,11 @@ def _largest(scores: Tensor, top: int) -> tuple[Tensor, Tensor]:
     They lie in the blocks with the best maxima, and there in the best of the smaller blocks. So only short lists are
     sorted.
     """
-    rows = scores.shape[0]
     columns = None
     for size in (VOCABULARY_BLOCK, _SMALL_BLOCK, 1):
-        maxima = scores.view(rows, -1, size).amax(2)
-        blocks = maxima.topk(min(top, maxima.shape[1])).indices
+        if size > 1 and scores.shape[1] <= top * size:  # every block would be kept
+            continue
+        blocks = scores.view(scores.shape[0], -1, size).amax(2).topk(top).indices
         places = (blocks[:, :, None] * size + torch.arange(size)).flatten(1)
         scores = scores.gather(1, places)
         columns = places if columns is None else columns.gather(1, places)

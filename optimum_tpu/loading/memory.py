@@ -92,7 +92,7 @@ def measure(parts: Parts, runtime: Runtime, options: LoadOptions) -> Memory:
 
     activations = (node for node in parts.layers.body if node.token_dim is not None and node.op is not Op.EXPAND)
     layers = 4 * max(node.nbytes for node in activations) * step_tokens
-    sampler = 6 * 4 * parts.vocab_width * batch_size  # two rows of history and four of scores, of 4 bytes a token
+    sampler = 6 * 4 * parts.vocab_width * batch_size  # rows of 4 bytes a token: history, bias, logits, three scores
     slots = per_sequence * (SLOTS_PER_SEQUENCE * batch_size + 1)
     return Memory(
         free=free,

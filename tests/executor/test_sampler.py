@@ -13,7 +13,7 @@ from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor import sampling as filters
-from optimum_tpu.executor.stages import HISTORY_ENTRIES
+from optimum_tpu.executor.drawing import HISTORY_ENTRIES
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.runtimes import open_runtime

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.text.stream import Detokenizer, ReplyDecoder, StopStrings
+from optimum_tpu.text.tokenizer import Tokenizer as OurTokenizer
 from tests.models import byte_tokenizer
 
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -21,6 +22,21 @@ def test_characters_that_arrive_a_byte_at_a_time_come_out_whole(prompt, text):
     detokenizer = Detokenizer(BYTES.decode, BYTES.encode(prompt))
     pieces = [detokenizer.push(token) for token in BYTES.encode(text)]
     assert "".join(pieces) == text and detokenizer.flush() == ""
+
+
+@QUICK
+@given(st.lists(st.integers(0, len(BYTES) + 2), max_size=8), st.booleans())
+def test_decoding_without_transformers_wrapping_gives_its_text(tokens, skip):
+    assert OurTokenizer(BYTES).decode(tokens, skip) == BYTES.decode(tokens, skip_special_tokens=skip)
+
+
+def test_a_tokenizer_that_decodes_in_its_own_way_is_asked():
+    class Shouting(type(BYTES)):
+        def _decode(self, *arguments, **options):
+            return super()._decode(*arguments, **options).upper()
+
+    tokenizer = OurTokenizer(Shouting(tokenizer_object=BYTES.backend_tokenizer))
+    assert tokenizer.decode(BYTES.encode("hi")) == "HI"
 
 
 @QUICK

@@ -1,18 +1,24 @@
 """The benchmark reports what it is asked for, and refuses to time a wrong result. No figure is asserted."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from optimum_tpu import DeviceError
 from optimum_tpu.api.model import Model
 from optimum_tpu.cli import main
 from optimum_tpu.runtimes import open_runtime
+from optimum_tpu.tools.bench import host
 from optimum_tpu.tools.bench.ceilings import Ceilings
+from optimum_tpu.tools.bench.checkpoints import write_checkpoint
+from optimum_tpu.tools.bench.clients import Load
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.peer import Peer
 from optimum_tpu.tools.bench.request_sets import RequestSet
+from optimum_tpu.tools.bench.shapes import shape_config
 
 
 @pytest.mark.long
@@ -64,6 +70,29 @@ def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
     rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, workloads)
     labels = [f"transformers torch.{dtype}, at most" for dtype in ("float32", "bfloat16")]
     assert rates == {"one": dict.fromkeys(labels, 10 / 1e-9)}
+
+
+def test_a_peer_runs_a_workloads_own_arguments(llama, monkeypatch):
+    generate, calls = llama.generate, []
+    monkeypatch.setattr(llama, "generate", lambda *ids, **given: calls.append(given) or generate(*ids, **given))
+    beams = replace(RequestSet.uniform(1, prompt=3, output=2), arguments={"num_beams": 2})
+    rates = Peer(["eager"], seconds=600).measure(lambda _: llama, "cpu", torch.float32, {"beams": beams})
+    assert len(rates["beams"]) == 2 and calls[-1]["num_beams"] == 2
+
+
+def test_a_made_up_checkpoint_loads_and_spells_each_word_of_a_load_as_one_token(tmp_path):
+    write_checkpoint(shape_config("llama-tiny", vocab_size=20_000), tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    (prompt,) = Load(requests=1, prompt_words=200).prompts()
+    inputs = tokenizer(f" {prompt}", return_tensors="pt")
+    assert len(tokenizer) == 20_000 and inputs.input_ids.shape == (1, 200)
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(inputs.input_ids).logits.isfinite().all()
+
+
+@pytest.mark.long
+def test_the_hosts_work_is_measured_beside_its_usual_size():
+    usual, *others = host.measure()
+    assert usual.value > 0 and [result.peers for result in others] == [{"the usual": usual.value}] * 4
 
 
 def test_nothing_is_timed_if_the_tokens_are_wrong(monkeypatch):

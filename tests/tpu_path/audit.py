@@ -1,6 +1,6 @@
 """What the engine's programs for a TPU must be like, whether they are `Lowered` by JAX or `Compiled` by libtpu."""
 
-from optimum_tpu.executor.stages import SAMPLERS
+from optimum_tpu.executor.drawing import SAMPLERS
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
 from optimum_tpu.options import LoadOptions

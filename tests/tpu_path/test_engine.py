@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM
-from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.request import Request, Sampling
 from tests.engine.running import engine_of, tokens_of
 from tests.models import logit_error, padded, prompts, reference
 
@@ -32,6 +32,16 @@ def test_a_batch_that_is_prefilled_in_chunks_and_decodes_into_a_new_page(llama, 
     assert engine_of(model).limits.page_size == 128
     assert tokens_of(model, [Request(row, 5) for row in rows]) == [greedy(llama, row, 5) for row in rows]
     assert launches
+
+
+def test_sampled_rows_that_end_at_different_steps_of_one_launch(llama, launches):
+    model, rows, repeats = load(llama, launches, tensor_parallel=2), prompts(3, 5, 4), []
+    engine_of(model).on_step = lambda report: repeats.append(report.repeats)
+    only_the_best = Sampling(temperature=1.0, top_k=1)
+    requests = [Request(row, new, only_the_best) for row, new in zip(rows, (2, 6, 4))]
+    assert tokens_of(model, requests) == [greedy(llama, x.prompt, x.max_new_tokens) for x in requests]
+    engine_of(model).close()
+    assert repeats == [1, 5] and launches
 
 
 def test_a_large_step_of_decodes_and_prompts_and_then_a_cached_prefix(launches):

@@ -24,6 +24,8 @@ class Lowering:
     def __call__(self, node: Node, *inputs: Tensor) -> Tensor | list[Tensor]:
         if node.op is Op.ALL_REDUCE:
             return _XLAC._xla_spmd_all_reduce("sum", inputs[0], 1.0, self._mesh.groups)
+        if node.op is Op.OVERWRITE and node.input("rows").shape == node.shape:
+            return inputs[1]  # XLA would drop its use of the old array, and with that forget how the array is split
         if node.op in COLLECTIVES or node.op in hlo.KERNELS:
             outputs = _XLAC._xla_user_computation(f"xla::optimum_tpu_{node.op.value}", inputs, self._computation(node))
             return outputs if node.op in SEVERAL_OUTPUTS else outputs[0]
