@@ -37,17 +37,23 @@ _NEEDED = {
 }
 
 _RECURRENT_AND_FULL = ["linear_attention", "full_attention"]
+_SLIDING_AND_FULL = ["sliding_attention", "full_attention"]
 # What the layers are, where the default config lacks a kind that checkpoints have, or has no list of them.
 _LAYERS = {
     "bailing_hybrid": {"layer_types": _RECURRENT_AND_FULL, "mlp_layer_types": ["dense", "sparse"]},
+    "cohere_compass_text": {"layer_types": _SLIDING_AND_FULL},
+    "gemma3n_text": {"layer_types": _SLIDING_AND_FULL * 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    "gpt_neo": {"attention_types": [[["global"], 1], [["local"], 1]]},
     "granitemoehybrid": {"layer_types": _RECURRENT_AND_FULL},
     "inkling_text": {"layer_types": ["hybrid_sliding", "hybrid"], "mlp_layer_types": ["dense", "sparse"]},
     "inkling2_text": {"layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid"]},
     "inkling2_loop_text": {"layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid"]},
     "kimi_linear": {"layer_types": _RECURRENT_AND_FULL, "mlp_layer_types": ["dense", "sparse"]},
+    "kolibri1_1": {"layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"no_rope_layers": [1, 0]},  # 1 is a layer with RoPE, and its attention is chunked
+    "reformer": {"attn_layers": ["local", "lsh"]},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"]},  # the hybrid layers share weights
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
     "zaya": {"layer_types": ["hybrid_sliding", "hybrid"]},
@@ -81,12 +87,50 @@ _QWEN_4_WITH_NGRAMS = _QWEN_4 | {
     "split_ngram_parts": 2,
     "eos_token_id": 2,
 }
-# What a type needs beyond the general rules. It applies to a config nested in another too.
+# What a type needs beyond the general rules. It applies to a config nested in another too, and what stands under
+# the name of a nested config is added to that config's own.
 _SETTINGS = {
     "bailing_hybrid": _KIMI | {"n_group": 2},
     "bamba": _MAMBA_2_IN_HYBRID | {"attn_layer_indices": [1]},
+    "blt": {
+        "encoder_hash_byte_group_vocab": 101,
+        "local_attention_window_len": 8,
+        "encoder_config": {"hidden_size_global": 128},
+        "decoder_config": {"hidden_size_global": 128},
+        "global_config": {"hidden_size": 128},  # `cross_attn_k` times the encoder's
+    },
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]},
+            "full_attention": None,
+        }
+    },
+    "dbrx": {
+        "max_seq_len": 256,
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 10000.0},
+        "ffn_config": {"moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1, "first_k_dense_replace": 1},
+    "dots3_note": {
+        "text_config": {
+            "swa_num_attention_heads": 2,
+            "swa_num_key_value_heads": 2,
+            "swa_q_lora_rank": 32,
+            "swa_kv_lora_rank": 16,
+            "swa_head_dim": 24,
+            "swa_qk_nope_head_dim": 16,
+            "swa_v_head_dim": 8,
+            "shared_experts_intermediate_size": 32,
+            "index_n_heads": 4,
+            "index_head_dim": 16,
+            "index_topk": 8,
+        },
+        "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    },
     "falcon_h1": _MAMBA_2_IN_HYBRID | {"mamba_d_ssm": 128, "mamba_n_groups": 2, "mamba_rms_norm": True},
     "falcon_mamba": _MAMBA,
+    "gemma3n_text": {"intermediate_size": 96, "num_kv_shared_layers": 2, "laurel_rank": 8},
     "granitemoehybrid": _MAMBA_2_IN_HYBRID,
     "inkling_text": _INKLING,
     "inkling2_text": _INKLING_2 | {"n_layers_per_attn_res_block": 2},
@@ -94,6 +138,17 @@ _SETTINGS = {
     | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_gate_rank": 8},
     "jamba": _MAMBA_IN_HYBRID | {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_offset": 0},
     "kimi_linear": _KIMI | {"linear_num_heads": 4, "linear_head_dim": 8},
+    "kolibri1_1": {
+        "num_experts": 8,
+        "mlp_only_layers": [0],
+        "mlp_only_intermediate_size": 96,
+        "index_num_heads": 2,
+        "index_topk": 4,
+        "index_pool_size": 8,
+        "index_compression": 2,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
     "lara_mini": _DELTA_NET,
     "lfm2": {"block_multiple_of": 32},
     "llama4_text": {"interleave_moe_layer_step": 2, "floor_scale": 4},
@@ -109,6 +164,17 @@ _SETTINGS = {
     "qwen4_exp_text": _QWEN_4_WITH_NGRAMS,
     "qwen4_moe_text": _QWEN_4_WITH_NGRAMS,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64, "attention_window_size": 8},
+    "reformer": {
+        "attention_head_size": 16,
+        "feed_forward_size": 96,
+        "axial_pos_shape": (16, 16),
+        "axial_pos_embds_dim": (16, 48),
+        "local_attn_chunk_length": 8,
+        "lsh_attn_chunk_length": 8,
+        "num_buckets": 4,
+        "hash_seed": 0,  # without it, each forward pass draws new hashes
+    },
+    "xmod": {"default_language": "en_XX"},
     "zamba": _MAMBA_IN_HYBRID,
     "zamba2": {
         "mamba_d_state": 8,
@@ -155,10 +221,11 @@ def _shrunk(config, layers):
         settings |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in settings else {})
     if "is_decoder" in own:
         settings["is_decoder"] = True
+    settings |= copy.deepcopy(_SETTINGS.get(config.model_type, {}))
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
-            settings[name] = type(part)(**_shrunk(part, layers))
-    return settings | copy.deepcopy(_SETTINGS.get(config.model_type, {}))
+            settings[name] = type(part)(**_shrunk(part, layers) | settings.get(name, {}))
+    return settings
 
 
 def small_config(model_type, layers=2, **overrides):
