@@ -23,6 +23,8 @@ def input_dims(node: Node, dim: int) -> list[int | None] | None:
     """
     op = node.op
     last = node.ndim - 1
+    if op is Op.CAST:
+        return [dim]  # even where there is one index alone, as with a key that all heads share
     if op in ELEMENTWISE or op in (Op.EXPAND, Op.FULL):
         return [_broadcast_dim(x, dim - node.ndim + x.ndim) for x in node.inputs]
     if op in _ALONG_ONE_DIMENSION:
@@ -104,7 +106,7 @@ def _keeps_tokens_apart(node: Node) -> bool:
         x = node.input("x")
         return x.token_dim is not None and prod(node.shape[:dim]) == prod(x.shape[: x.token_dim])
     if node.op is Op.MIX:
-        return dim == 0 and all(x.token_dim == 0 for x in node.inputs if x.dynamic)
+        return dim == 0 and all(x.token_dim == 0 and x.shape[0] == 1 for x in node.inputs if x.dynamic)
     if node.op in EXPERTS:
         return dim == 0 and node.input("x").token_dim == 0
     return counts_tokens(node) or input_dims(node, dim) == input_token_dims

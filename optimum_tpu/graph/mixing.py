@@ -42,7 +42,8 @@ class MixingLayer(ABC):
 class Attention(MixingLayer):
     """Causal attention.
 
-    It takes q `[T, heads, key_size]`, k `[T, kv_heads, key_size]`, v `[T, kv_heads, value_size]` and sinks `[heads]`.
+    It takes q `[T, heads, key_size]`, k `[T, kv_heads, key_size]`, v `[T, kv_heads, value_size]`, and sinks and
+    slopes `[heads]`.
     """
 
     heads: int
@@ -55,20 +56,22 @@ class Attention(MixingLayer):
     window: int | None = None  # a token sees this many tokens, itself included
     chunk: int | None = None  # or only the tokens in its own chunk of this size
     sinks: bool = False
+    alibi: bool = False  # a score falls by its head's slope for each token between the query and the key
     reads: bool = True  # False only fills the cache, and gives zeros
 
     stored_inputs = ("k", "v")
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return ("q", "k", "v", "sinks") if self.sinks else ("q", "k", "v")
+        return ("q", "k", "v") + ("sinks",) * self.sinks + ("slopes",) * self.alibi
 
     def share(self, devices: int) -> LayerShare:
         """Gives each device its own heads."""
         query_heads, kv_heads = splits.heads(self.heads, self.kv_heads, devices)
         queries = Split.of(1, query_heads)
         keys = Split.of(1, kv_heads)
-        parts = {"q": queries, "k": keys, "v": keys, "sinks": Split.of(0, query_heads)}
+        per_head = Split.of(0, query_heads)
+        parts = {"q": queries, "k": keys, "v": keys, "sinks": per_head, "slopes": per_head}
         local = replace(self, heads=queries.size, kv_heads=keys.size)
         return LayerShare(local, tuple(parts[name] for name in self.input_names), queries)
 

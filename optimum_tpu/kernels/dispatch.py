@@ -12,11 +12,15 @@ from optimum_tpu.graph.ir import Node
 from optimum_tpu.graph.layers import PORTABLE, GroupedProduct, KernelLayer
 from optimum_tpu.graph.mixing import Attention, MixingLayer
 from optimum_tpu.graph.ops import EXPERTS, Op
+from optimum_tpu.graph.recurrent import History, Recurrence, SelectiveScan
 from optimum_tpu.kernels.attention.mixer import attention_mixers
 from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.kernels.experts import portable as portable_experts
 from optimum_tpu.kernels.experts import routing
 from optimum_tpu.kernels.protocol import Mixer, Platform, Target
+from optimum_tpu.kernels.recurrent.history import HistoryMixer
+from optimum_tpu.kernels.recurrent.recurrence import RecurrenceMixer
+from optimum_tpu.kernels.recurrent.selective_scan import SelectiveScanMixer
 
 OPERATORS = EXPERTS | {Op.MIX_WITH_STATE}
 
@@ -28,6 +32,9 @@ def mixers(layer: MixingLayer, target: Target) -> Iterable[Mixer]:
 
 
 mixers.register(Attention, attention_mixers)
+mixers.register(History, lambda layer, target: [HistoryMixer(target)])
+mixers.register(Recurrence, lambda layer, target: [RecurrenceMixer(target)])
+mixers.register(SelectiveScan, lambda layer, target: [SelectiveScanMixer()])
 
 
 def mixer_of(layer: MixingLayer, target: Target) -> Mixer:

@@ -17,7 +17,7 @@ from optimum_tpu.graph.capture import rotary
 from optimum_tpu.graph.capture.capture import capture
 from optimum_tpu.graph.ir import Graph
 from optimum_tpu.graph.layers import kernel_layers
-from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.kernels.protocol import Platform
 from optimum_tpu.loading import memory
@@ -28,6 +28,7 @@ from optimum_tpu.runtimes.hosts import Hosts
 from optimum_tpu.runtimes.protocol import Runtime
 
 logger = logging.getLogger(__name__)
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _UNSTATED_CONTEXT = 4096
 
 
@@ -79,7 +80,8 @@ class Blueprint:
     @property
     def attention_paths(self) -> list[str]:
         """The names of the kernels that compute the attention layers."""
-        return sorted({self.runtime.kernel_name(node.settings) for node in self.parts.layers.find(Op.MIX)})
+        layers = (layer for layer in kernel_layers(self.parts.layers) if isinstance(layer, Attention))
+        return sorted(set(map(self.runtime.kernel_name, layers)))
 
     @cached_property
     def limits(self) -> Limits:
@@ -104,7 +106,7 @@ def _graph_of(module: Any, edited: bool) -> Graph:
 def choose_context(module: Any, options: LoadOptions) -> int:
     """Returns the longest sequence that the model allows."""
     config = module.config.get_text_config()
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    stated = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
     context = stated if stated and stated > 0 else options.max_total_tokens or _UNSTATED_CONTEXT
     why = "max_position_embeddings"
     rope = getattr(config, "rope_parameters", None) or {}

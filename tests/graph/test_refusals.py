@@ -15,10 +15,11 @@ from tests.models import small_config
     [
         ("bert", "an encoder like BERT"),
         ("roberta", "an encoder like BERT"),
-        ("mamba", "recurrent or convolutional layers"),
+        ("minimax", "recurrent or convolutional layers"),
         ("rwkv", "recurrent or convolutional layers"),
-        ("bloom", "attention is written by hand"),
-        ("mpt", "attention is written by hand"),
+        ("gpt_neo", "attention is written by hand"),
+        ("openai-gpt", "attention is written by hand"),
+        ("qwen4_text", "attention is sparse"),
     ],
 )
 def test_a_refusal_names_the_kind_of_model_and_what_to_do(model_type, reason):

@@ -251,9 +251,9 @@ def test_other_quantization_is_refused_before_any_weight_is_needed(load, folder,
         load(folder)
 
 
-def test_a_hybrid_is_refused_from_its_config_alone(load, tmp_path):
-    transformers.Lfm2Config(num_hidden_layers=2, layer_types=["full_attention", "conv"]).save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError, match=r"layers\.1\.conv"):
+def test_an_unknown_recurrence_is_refused_from_its_config_alone(load, tmp_path):
+    small_config("recurrent_gemma").save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"layers\.0\.temporal_block\.conv_1d"):
         load(tmp_path)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph import axes
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.capture import rotary
+from optimum_tpu.graph.capture import recurrent, rotary, seams
 from optimum_tpu.graph.capture.refusals import refusal
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.graph.ir import Graph, Node
@@ -35,14 +35,14 @@ def capture(module: Any) -> Graph:
         return torch.func.functional_call(module, own_types, (), arguments).logits[0]
 
     try:
-        with rotary.pinned(module):
+        with rotary.pinned(module), seams.swapped(module, recurrent.STAND_INS):
             traced = trace(forward, [tokens, *weights])
     except Exception as error:
         raise refusal(module, error) from error
     graph = Graph((tokens, positions), traced.outputs)
     graph = graph.rewrite(lambda node: _read_positions(node, positions)).deduplicated()
     if not graph.find(Op.MIX):
-        raise refusal(module, UnsupportedError("it has no attention layer"))
+        raise refusal(module, UnsupportedError("it has no layer in which tokens meet"))
     return graph
 
 

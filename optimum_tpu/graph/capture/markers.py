@@ -1,7 +1,7 @@
 """PyTorch operators that only mark a place in a trace. None has a body, and each has a rule that makes its node."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from optimum_tpu.graph.capture.aten import rule
 from optimum_tpu.graph.ir import Node
 from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.recurrent import History, Recurrence, SelectiveScan
 from optimum_tpu.graph.settings import Experts
 from optimum_tpu.graph.tensors import TensorType
 
@@ -57,8 +58,16 @@ def attention(
 
 
 @rule("attention")
-def _attention(
-    out: TensorType, q: Node, k: Node, v: Node, sinks: Node | None, mask: Node, scale: float, softcap: float | None
+def attention_node(
+    out: TensorType,
+    q: Node,
+    k: Node,
+    v: Node,
+    sinks: Node | None,
+    mask: Node,
+    scale: float,
+    softcap: float | None,
+    slopes: Node | None = None,
 ) -> Node:
     if mask.op is not Op.MASK:
         raise UnsupportedError("attends with a mask of the model's own making")
@@ -77,11 +86,75 @@ def _attention(
         window=mask.settings.window,
         chunk=mask.settings.chunk,
         sinks=sinks is not None,
+        alibi=slopes is not None,
     )
     inputs = [q, b.cast(k, q.dtype), b.cast(v, q.dtype)]
-    if sinks is not None:
-        inputs.append(b.cast(sinks, torch.float32))
+    inputs += [b.cast(x, torch.float32) for x in (sinks, slopes) if x is not None]
     return Node(Op.MIX, tuple(inputs), out, layer)
+
+
+@marker("(Tensor scores) -> Tensor")
+def softmax_over_keys(scores: Tensor) -> Tensor:
+    """Marks the softmax of attention that is written by hand, which `scores.py` follows."""
+    return scores.new_empty(scores.shape)
+
+
+class Slopes(NamedTuple):
+    values: Node  # [heads]
+
+
+@marker("(Tensor slopes) -> Tensor")
+def alibi(slopes: Tensor) -> Tensor:
+    """ALiBi's bias `[heads, 1, 1]`, by its slopes `[heads]`. It can only be added to attention's scores."""
+    return slopes.new_empty(slopes.shape[0], 1, 1)
+
+
+@rule("alibi")
+def _alibi(out: TensorType, slopes: Node) -> Slopes:
+    return Slopes(slopes)
+
+
+@marker("(Tensor x, int size, int dilation) -> Tensor")
+def history(x: Tensor, size: int, dilation: int) -> Tensor:
+    """Marks a `History` layer."""
+    return x.new_empty(x.shape[0], size, x.shape[1])
+
+
+@rule("history")
+def _history(out: TensorType, x: Node, size: int, dilation: int) -> Node:
+    return Node(Op.MIX, (x,), out, History(x.shape[1], size, dilation, x.dtype))
+
+
+@marker("(Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor? beta, ScalarType dtype) -> Tensor")
+def recurrence(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Marks a `Recurrence` layer. With `beta`, it follows the delta rule."""
+    return v.new_empty(v.shape)
+
+
+@rule("recurrence")
+def _recurrence(
+    out: TensorType, q: Node, k: Node, v: Node, log_decay: Node, beta: Node | None, dtype: torch.dtype
+) -> Node:
+    layer = Recurrence(
+        heads=v.shape[1],
+        key_heads=k.shape[1],
+        key_size=k.shape[2],
+        value_size=v.shape[2],
+        delta_rule=beta is not None,
+        dtype=dtype,
+    )
+    return Node(Op.MIX, tuple(x for x in (q, k, v, log_decay, beta) if x is not None), out, layer)
+
+
+@marker("(Tensor q, Tensor k, Tensor v, Tensor step, Tensor rate) -> Tensor")
+def selective_scan(q: Tensor, k: Tensor, v: Tensor, step: Tensor, rate: Tensor) -> Tensor:
+    """Marks a `SelectiveScan` layer."""
+    return v.new_empty(v.shape)
+
+
+@rule("selective_scan")
+def _selective_scan(out: TensorType, q: Node, k: Node, v: Node, step: Node, rate: Node) -> Node:
+    return Node(Op.MIX, (q, k, v, step, rate), out, SelectiveScan(channels=v.shape[1], key_size=k.shape[1]))
 
 
 @marker("(Tensor x, Tensor ids, int experts, int width) -> Tensor")

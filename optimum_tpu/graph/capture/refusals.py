@@ -21,15 +21,15 @@ def refusal(module: Any, error: Exception) -> UnsupportedError:
 
 def _reason(module: Any, error: Exception) -> tuple[str, str]:
     """Returns what a user can recognise, and where in the model it shows."""
-    if layer := _recurrent_layer(module):  # tracing often stops on the way to it, at some operator of no interest
-        return "it has recurrent or convolutional layers, whose state the cache does not keep", layer
     detail = _detail(error)
     if _is_encoder(module.config.model_type):
         return "it is an encoder like BERT, made to read text and not to continue it", detail
     if "to attention, which the kernels do not apply" in detail:
         return "its attention is sparse or biased in a way that the kernels do not apply", detail
+    if layer := _recurrent_layer(module):
+        return "its recurrent or convolutional layers are of a kind that the engine does not know", f"{layer}; {detail}"
     if "outside transformers' attention interface" in detail or not _uses_attention_interface(module):
-        return "its attention is written by hand, and not through transformers' attention interface", detail
+        return "its attention is written by hand, in a way that the engine cannot follow", detail
     return "one of its layers does something that the engine cannot", detail
 
 

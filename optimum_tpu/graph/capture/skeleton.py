@@ -10,6 +10,7 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from optimum_tpu.errors import UnsupportedError
+from optimum_tpu.graph.capture.methods import replace_methods
 from optimum_tpu.graph.capture.stand_ins import NAME
 
 
@@ -62,6 +63,7 @@ def _plugged(module: Any, dtype: torch.dtype) -> Any:
     for layer in module.modules():
         if isinstance(config := getattr(layer, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation = config._experts_implementation = NAME
+        replace_methods(layer)
     precise = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16:
         precise += getattr(module, "_keep_in_fp32_modules", None) or ()

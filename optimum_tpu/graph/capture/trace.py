@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from optimum_tpu.errors import UnsupportedError
-from optimum_tpu.graph.capture import aten, markers
+from optimum_tpu.graph.capture import aten, markers, scores
 from optimum_tpu.graph.capture.translation import operator_name, translate
 from optimum_tpu.graph.ir import Graph, Node
 
@@ -91,11 +91,22 @@ def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, ke
     return (squares / (count - (1 if correction is None else correction))).to(x.dtype)
 
 
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if scores.is_pairwise(x) and dim % x.ndim == x.ndim - 1:
+        return markers.softmax_over_keys(x.float() if half_to_float else x)
+    return torch._decomp.decompositions._softmax(x, dim, half_to_float)
+
+
 @cache
 def _decompositions() -> dict[Any, Callable]:
     """Returns the ways to break down the operators that have no rule."""
     ops = torch.ops.aten
-    more = [ops._softmax, ops._log_softmax, ops.gelu, ops.elu, ops.leaky_relu, ops.linalg_vector_norm, ops.repeat]
+    more = [ops._log_softmax, ops.gelu, ops.elu, ops.leaky_relu, ops.linalg_vector_norm, ops.repeat]
     known = {**core_aten_decompositions(), **torch._decomp.get_decompositions(more)}
     needed = {op: function for op, function in known.items() if operator_name(op) not in aten.RULES}
-    return needed | {ops.native_layer_norm.default: _layer_norm, ops.var.correction: _variance}
+    own: dict[Any, Callable] = {
+        ops.native_layer_norm.default: _layer_norm,
+        ops.var.correction: _variance,
+        ops._softmax.default: _softmax,
+    }
+    return needed | own

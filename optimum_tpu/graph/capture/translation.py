@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph import axes
-from optimum_tpu.graph.capture import aten, complex_numbers, markers
+from optimum_tpu.graph.capture import aten, complex_numbers, markers, scores
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.settings import Constant, Mask
@@ -79,12 +79,14 @@ def _type_of(value: Any) -> Any:
         shape.append(int(multiple))
         token_dims.append(dim)
     if len(token_dims) > 1:
-        raise UnsupportedError("relates tokens to each other outside transformers' attention interface")
+        raise UnsupportedError(scores.PROBLEM)
     return TensorType(tuple(shape), _NARROWED.get(value.dtype, value.dtype), next(iter(token_dims), None))
 
 
-def _keeps_shape(node: Any) -> bool:
-    return str(node.meta["val"].shape) == str(node.args[0].meta["val"].shape)  # as text, which adds no guard
+def _keeps_meaning(node: Any) -> bool:
+    """Tells whether an operator leaves a mask whole, and one of numbers."""
+    before, after = node.args[0].meta["val"], node.meta["val"]
+    return str(after.shape) == str(before.shape) and after.dtype != torch.bool  # as text, shapes add no guard
 
 
 def _is_mask(value: Any) -> bool:
@@ -125,8 +127,10 @@ class _Translator:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: self._argument(x, name))
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if name in ("alias", "_to_copy", "slice") and _is_mask(args[0]) and _keeps_shape(node):
+        if name in ("alias", "_to_copy", "slice") and _is_mask(args[0]) and _keeps_meaning(node):
             return args[0]
+        if scores.is_pairwise(node.meta["val"]) or any(isinstance(x, scores.DESCRIPTIONS) for x in args):
+            return scores.follow(name, node.meta["val"], *args, **kwargs)
         rules = complex_numbers.RULES if any(map(_is_complex, (node, *node.all_input_nodes))) else aten.RULES
         if name not in rules:
             raise UnsupportedError("is not an operator that the engine has")

@@ -10,6 +10,7 @@ from optimum_tpu.graph.ir import Graph, Node, closed, sources
 from optimum_tpu.graph.layers import KernelLayer, untuned
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.alignment import align
+from optimum_tpu.graph.passes.folded_heads import unfold_heads
 from optimum_tpu.graph.passes.fusion import fuse, narrow_sums
 from optimum_tpu.graph.passes.quantize import quantize
 from optimum_tpu.graph.passes.sharding import shard
@@ -29,7 +30,7 @@ class Parts:
         graph = checked(captured, "capture")
         if int8:
             graph = checked(quantize(graph), "quantizing")
-        graph = checked(shard(graph, devices), "sharding")
+        graph = checked(shard(unfold_heads(graph), devices), "sharding")
         graph = checked(narrow_sums(fuse(graph)), "fusion")
         if aligned:
             graph = checked(align(graph), "alignment")

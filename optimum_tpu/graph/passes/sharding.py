@@ -1,14 +1,16 @@
 """Turns the model's graph into the program of one device among several (tensor parallelism).
 
-The plan follows from the graph alone. Attention wants its own heads; a product that closes a block wants its own
+The plan follows from the graph alone. A mixing layer wants its own heads; a product that closes a block wants its own
 share of the block's hidden units; the result wants its own share of the vocabulary. Those wishes travel backwards
 through every operator that is independent along the wished-for dimension, until they reach weights. Anything else
 is computed whole and then cut, so an unusual layer costs speed, never correctness.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise, starmap
 from math import prod
 
 import numpy as np
@@ -18,10 +20,15 @@ from optimum_tpu.graph import axes, splits
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.ops import ELEMENTWISE, EXPERTS, Op
+from optimum_tpu.graph.recurrent import History
 from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Part, Split
 from optimum_tpu.graph.tensors import TensorType
 
 _STAYS_INSIDE_A_BLOCK = ELEMENTWISE | {Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.CAT}
+
+
+class _Unused:
+    """Stands for an input of which a recipe needs nothing."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,12 @@ class _Recipe:
     """How a device computes one part of a node, from these parts of its inputs."""
 
     gives: Part
-    needs: list[Part]
-    build: Callable[..., Node]
+    needs: Sequence[Part | _Unused]
+    build: Callable[..., Node]  # takes the parts that are used
+
+    def used(self, node: Node) -> list[tuple[Node, Part]]:
+        needs = zip(node.inputs, self.needs, strict=True)
+        return [(x, part) for x, part in needs if not isinstance(part, _Unused)]
 
 
 def shard(graph: Graph, devices: int) -> Graph:
@@ -52,7 +63,7 @@ def shard(graph: Graph, devices: int) -> Graph:
         return parts[part]
 
     for node in graph.body:
-        built[node] = {recipe.gives: recipe.build(*map(get, node.inputs, recipe.needs)) for recipe in recipes[node]}
+        built[node] = {recipe.gives: recipe.build(*starmap(get, recipe.used(node))) for recipe in recipes[node]}
     return Graph(graph.inputs, (get(logits, vocabulary),)).deduplicated()
 
 
@@ -69,12 +80,12 @@ def _join(local: Node, split: Split, size: int, devices: int) -> Node:
     return b.take(gathered, split.dim, b.indices(order.tolist()))
 
 
-def _zeroed(weight: Node, counted: np.ndarray, trailing: int = 0) -> Node:
+def _zeroed(x: Node, counted: np.ndarray, trailing: int = 0) -> Node:
     """Clears the repeated indices of the dimension that has `trailing` others after it."""
     if counted.all():
-        return weight
+        return x
     keep = b.cast(b.table(counted.reshape(counted.shape + (1,) * trailing)), torch.bool)
-    return b.where(keep, weight, 0, weight.dtype)
+    return b.where(keep, x, 0, x.dtype)
 
 
 def _type_of(node: Node, part: Part) -> TensorType:
@@ -105,11 +116,15 @@ class _Planner:
                 inside[node] = node
             elif node.op is Op.LINEAR and node.dynamic and node.input("x") not in inside:
                 inside[node] = None
+            elif isinstance(node.settings, History):
+                if node.input("x") in inside:
+                    inside[node] = inside[node.input("x")]
             elif node.op in _STAYS_INSIDE_A_BLOCK:
                 varying = [x for x in node.inputs if x.dynamic]
                 large = varying if node.op is Op.CAT else [x for x in varying if prod(x.shape) >= prod(node.shape)]
-                if large and all(x in inside for x in large):
-                    inside[node] = next((inside[x] for x in large if inside[x]), None)
+                mix = next(filter(None, map(inside.get, large)), None)
+                if mix or (large and all(x in inside for x in large)):
+                    inside[node] = mix
         return inside
 
     def plan(self, output: Split) -> dict[Node, list[_Recipe]]:
@@ -120,7 +135,7 @@ class _Planner:
         for node in reversed(self.graph.body):
             recipes[node] = self._recipes(node, list(wanted[node]))
             for recipe in recipes[node]:
-                for x, part in zip(node.inputs, recipe.needs, strict=True):
+                for x, part in recipe.used(node):
                     wanted[x][part] = None
         return recipes
 
@@ -128,8 +143,12 @@ class _Planner:
         whole_is_wanted = None in parts
         if not node.dynamic:  # computed and cut at load
             return [self._whole(node)]
+        if isinstance(node.settings, History):
+            return self._history(node, parts)
         if node.op is Op.MIX:
             return [self._mix(node)]
+        if node.op is Op.SUM and (heads := self._own_heads(node.input("x"))) and heads.dim == node.dim:
+            return [self._closing_sum(node, heads)]
         if node.op in EXPERTS:
             return self._experts(node, parts)
         if whole_is_wanted and self._is_embedding(node):
@@ -139,6 +158,8 @@ class _Planner:
                 return [self._closing_linear(node)]
             if not _is_narrow(node.input("weight")):
                 parts = [Split.of(node.ndim - 1, splits.evenly(node.shape[-1], self.devices))]
+        elif whole_is_wanted and (heads := self._own_heads(node)):
+            parts = [heads]  # gathered here, or all that it is made of would be computed whole
         recipes = [recipe for part in parts if part and (recipe := self._part(node, part))]
         return recipes if len(recipes) == len(parts) else [self._whole(node)]
 
@@ -151,6 +172,8 @@ class _Planner:
         if node.op is Op.SLICE and part.dim == node.dim:  # this is what takes a fused projection apart
             indices = node.settings.start + part.indices * node.settings.step
             return _Recipe(part, [Split.of(part.dim, indices)], lambda x: x)
+        if node.op is Op.CAT and part.dim == node.dim:
+            return self._part_of_cat(node, part)
         if node.op is Op.RESHAPE and (found := axes.reshaped_part(node, part.dim, part.indices)):
             needs = [Split.of(*found)]
         elif (dims := axes.input_dims(node, part.dim)) is not None:
@@ -158,6 +181,52 @@ class _Planner:
         else:
             return None
         return _Recipe(part, needs, lambda *inputs: Node(node.op, inputs, _type_of(node, part), node.settings))
+
+    def _part_of_cat(self, node: Node, part: Split) -> _Recipe | None:
+        """Returns a recipe if every device wants as much of each input as the others do, in the inputs' order."""
+        edges = np.cumsum([0, *(x.shape[node.dim] for x in node.inputs)])
+        sources = np.searchsorted(edges, part.indices, side="right") - 1
+        if (sources != np.sort(sources[0])).any():
+            return None
+        indices = (part.indices[:, sources[0] == i] - edge for i, edge in enumerate(edges[:-1]))
+        needs = [Split.of(node.dim, own) if own.size else _Unused() for own in indices]
+        return _Recipe(part, needs, lambda *inputs: b.cat(inputs, node.dim))
+
+    def _history(self, node: Node, parts: list[Part]) -> list[_Recipe]:
+        """Keeps all the channels that are wanted of a device side by side, in one state."""
+        runs = [part for part in parts if part and part.dim == 2]
+        if len(runs) < len(parts):
+            return [self._whole(node)]
+        runs.sort(key=lambda run: run.indices.min())
+        channels = Split.of(1, np.concatenate([run.indices for run in runs], axis=1))
+        layer = replace(node.settings, channels=channels.size)
+
+        def build(start: int, stop: int, x: Node) -> Node:
+            return b.narrow(Node(Op.MIX, (x,), node.type.resized(2, channels.size), layer), 2, start, stop)
+
+        edges = pairwise([0, *accumulate(run.size for run in runs)])
+        return [_Recipe(run, [channels], partial(build, *edge)) for run, edge in zip(runs, edges)]
+
+    def _own_heads(self, node: Node) -> Split | None:
+        """Returns each device's part of a node that holds a split mixing layer's heads, apart or end to end."""
+        if not (mix := self.inside.get(node)) or not (heads := self.shares[mix].result):
+            return None
+        if node.shape[-1] == prod(mix.shape):
+            return Split.of(node.ndim - 1, self._hidden_units(node))
+        return (
+            Split(heads.dim + node.ndim - mix.ndim, heads.table)
+            if node.shape[1 - mix.ndim :] == mix.shape[1:]
+            else None
+        )
+
+    def _closing_sum(self, node: Node, heads: Split) -> _Recipe:
+        """Adds up each device's own heads first, so that a norm over all heads exchanges one number for a token."""
+
+        def build(x: Node) -> Node:
+            counted = _zeroed(x, splits.first_occurrences(heads.indices), trailing=x.ndim - 1 - node.dim)
+            return b.all_reduce(node.replacing(x=counted), self.devices)
+
+        return _Recipe(None, [heads], build)
 
     def _mix(self, node: Node) -> _Recipe:
         share = self.shares[node]

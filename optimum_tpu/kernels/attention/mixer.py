@@ -42,7 +42,7 @@ class PagedAttention:
         return self.path.NAME
 
     def serves(self, layer: Attention) -> bool:
-        return self.path.serves(layer)
+        return self.path is portable if layer.alibi else self.path.serves(layer)
 
     def state(self, layer: Attention) -> StateSpec:
         # On a CPU, XLA would convert all of a 16-bit cache to float32 and back for every write.
@@ -56,6 +56,8 @@ class PagedAttention:
             cache = self.write(layer, cache, inputs["k"], inputs["v"], batch)
         if not layer.reads:
             return jnp.zeros((len(q), layer.heads, layer.value_size), q.dtype), (cache,)
+        if layer.alibi:
+            return portable.attend(q, cache, batch, inputs.get("sinks"), layer, self.target, inputs["slopes"]), (cache,)
         return self.path.attend(q, cache, batch, inputs.get("sinks"), layer, self.target), (cache,)
 
     def write(self, layer: Attention, cache: Array, k: Array, v: Array, batch: Batch) -> Array:

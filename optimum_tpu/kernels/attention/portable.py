@@ -42,10 +42,18 @@ def first_visible(positions: Array, layer: Attention) -> Array:
 
 
 @partial(jax.jit, static_argnames=("layer", "target"))
-def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Attention, target: Target) -> Array:
+def attend(
+    q: Array,
+    cache: Array,
+    batch: Batch,
+    sinks: Array | None,
+    layer: Attention,
+    target: Target,
+    slopes: Array | None = None,
+) -> Array:
     """Turns q `[T, heads, D]` into `[T, heads, Dv]`."""
     tokens = len(q)
-    tiles = partial(_attend_tiles, cache=cache, sinks=sinks, layer=layer)
+    tiles = partial(_attend_tiles, cache=cache, sinks=sinks, slopes=slopes, layer=layer)
     if tokens == 1:
         return tiles(q[None], batch.positions[None], batch.table)[0]
     group = min(_DECODES, len(batch.lengths))
@@ -73,7 +81,7 @@ def attend(q: Array, cache: Array, batch: Batch, sinks: Array | None, layer: Att
 
 
 def _attend_tiles(
-    q: Array, positions: Array, table: Array, cache: Array, sinks: Array | None, layer: Attention
+    q: Array, positions: Array, table: Array, cache: Array, sinks: Array | None, slopes: Array | None, layer: Attention
 ) -> Array:
     """Computes G tiles, each of Q tokens of one sequence.
 
@@ -102,6 +110,9 @@ def _attend_tiles(
         scores = multiply("gqhrd,gkhd->ghqrk", q.astype(k.dtype), k) * layer.scale
         if layer.softcap:
             scores = jnp.tanh(scores / layer.softcap) * layer.softcap
+        if slopes is not None:
+            distances = positions[..., None] - places[:, None]
+            scores -= slopes.reshape(kv_heads, 1, -1, 1) * distances[:, None, :, None]
         visible = (places[:, None] >= first[..., None]) & (places[:, None] <= positions[..., None])
         scores = jnp.where(visible[:, None, :, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))

@@ -1,0 +1,1 @@
+"""The layers that keep one state for each sequence, in plain XLA."""

@@ -1,0 +1,28 @@
+"""A pool `[slots, ...]` with one sequence's state in each slot."""
+
+from math import gcd, prod
+
+import torch
+from jax import Array
+
+from optimum_tpu.graph.splits import LANES
+from optimum_tpu.graph.state import ArraySpec, PerSequence, StateSpec
+
+Shape = tuple[int, ...]
+
+
+def spec(shape: Shape, dtype: torch.dtype) -> StateSpec:
+    """Lays a state out in rows of whole lanes. A TPU would pad any other width, or copy the pool at every step."""
+    size = prod(shape)
+    width = gcd(size, LANES)
+    return StateSpec(PerSequence(), (ArraySpec((size // width, width), dtype),))
+
+
+def read(pool: Array, slots: Array, shape: Shape) -> Array:
+    """Returns the states in slots `[N]`, as `[N, *shape]`."""
+    return pool.at[slots].get(mode="clip").reshape(len(slots), *shape)
+
+
+def write(pool: Array, slots: Array, states: Array) -> Array:
+    """Puts states `[N, ...]` into slots `[N]`, and drops those whose slot is past the last one."""
+    return pool.at[slots].set(states.reshape(len(slots), *pool.shape[1:]).astype(pool.dtype), mode="drop")
