@@ -114,8 +114,12 @@ def _rows(plan: "Plan") -> list[tuple[str, str]]:
         ("  # weights", gibibytes(plan.weight_bytes_per_chip)),
         ("  + temporaries", workspace),
         ("  = cache", gibibytes(plan.cache_bytes_per_chip)),
-        ("Attention", ", ".join(plan.attention)),
+        ("Attention", ", ".join(plan.attention) or "none"),
     ]
+    if plan.state_slots:
+        rows.append(
+            ("Recurrent state", f"{plan.state_slots} slots, {gibibytes(plan.state_bytes_per_chip)} of the cache")
+        )
     if plan.fits:
         rows += [
             ("Cache holds", f"{plan.cache_tokens:,} tokens: {plan.cache_sequences:,} × {plan.max_total_tokens:,}"),

@@ -35,6 +35,8 @@ class CacheManager:
             return False
         for group in self._groups:
             group.resume(sequence, matched)
+        if self.slots:  # where this prompt parts from an earlier one, as after a system prompt, others will too
+            self.slots.want_snapshot(sequence, self.pages.match(sequence, sequence.reusable))
         return True
 
     def chunk_stop(self, sequence: Sequence, stop: int) -> int:

@@ -51,7 +51,7 @@ class Limits:
     devices: int = 1
     min_step_tokens: int = 1
     search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
-    has_sequence_state: bool = False  # whether any layer keeps a state for each sequence
+    state_slots: int = 0  # if any layer keeps a state for each sequence: `SLOTS_PER_SEQUENCE` for the batch, or more
     pace: Pace = Pace()
 
     @property
@@ -61,11 +61,6 @@ class Limits:
     @property
     def pages_per_sequence(self) -> int:
         return ceil_div(self.max_total_tokens, self.page_size)
-
-    @property
-    def state_slots(self) -> int:
-        """The size of the pool of per-sequence states."""
-        return SLOTS_PER_SEQUENCE * self.max_batch_size if self.has_sequence_state else 0
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:

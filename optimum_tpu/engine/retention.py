@@ -139,6 +139,7 @@ class SlotGroup(Group):
     def __init__(self, slots: int, page_size: int) -> None:
         super().__init__(slots, page_size)
         self.slots: dict[Sequence, int] = {}  # of each sequence that has computed any token
+        self._forks: dict[Sequence, int] = {}  # the length of the prefix that each shares with an earlier sequence
         self._zeros = slots  # the arrays have one slot more than the pool, which is never written
 
     def match(self, sequence: Sequence, longest: int) -> int:
@@ -152,8 +153,13 @@ class SlotGroup(Group):
             self.pool.hold(slot)
             self.slots[sequence] = slot
 
+    def want_snapshot(self, sequence: Sequence, length: int) -> None:
+        self._forks[sequence] = round_down(length, self.page_size)
+
     def chunk_stop(self, sequence: Sequence, stop: int) -> int:
-        """Returns where to end a chunk that could run to `stop`: on its last page boundary, for a snapshot."""
+        """Ends a chunk that could run to `stop` where a snapshot is wanted: at its fork, or its last page's end."""
+        if sequence.computed < (fork := self._forks[sequence]) <= stop:
+            return fork
         reusable = min(stop, len(sequence.tokens) - 1)  # the same prompt again must run its last token itself
         boundary = round_down(reusable, self.page_size)
         return boundary if boundary > sequence.computed else stop
@@ -175,6 +181,7 @@ class SlotGroup(Group):
         return Slots(read, write)
 
     def release(self, sequence: Sequence) -> None:
+        del self._forks[sequence]
         if (slot := self.slots.pop(sequence, None)) is None:
             return
         if self._keeps_partial_page(sequence):

@@ -14,7 +14,7 @@ class Scheduler:
         self.limits = limits
         self.cache = CacheManager(limits)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences precede the one in prefill
+        self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences mostly precede the prompts
         self.prefix_hit_tokens = 0
         self.preemptions = 0
         self._free_batch_indices = list(range(limits.max_batch_size))
@@ -32,26 +32,23 @@ class Scheduler:
         """Returns the next step, if there is work. The caller must run it: its tokens already count as computed."""
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
+        # A prompt that stops early for a snapshot is charged in full, so that its rest fits into the next step.
         budget = self.limits.max_step_tokens
         preemptions = self.preemptions
         for sequence in list(self.running):
-            if budget and sequence in self.running and (chunk := self._next_chunk(sequence, budget)):
+            if budget > 0 and sequence in self.running and (chunk := self._next_chunk(sequence, budget)):
                 chunks.append(chunk)
-                budget -= chunk.stop - chunk.start
-        while budget and self.preemptions == preemptions:
-            # Behind an unfinished prompt, a newcomer would wait to decode, and take pages that the prompt needs.
-            in_prefill = bool(chunks) and not chunks[-1].is_last
-            if in_prefill or not (newcomer := self._admit_next()):
-                break
+                budget -= sequence.length - chunk.start
+        while budget > 0 and self.preemptions == preemptions and (newcomer := self._admit_next()):
             chunk = self._next_chunk(newcomer, budget)
             assert chunk, "a sequence is admitted only if it has room"
             chunks.append(chunk)
             admitted.append(newcomer)
-            budget -= chunk.stop - chunk.start
+            budget -= newcomer.length - chunk.start
         if not chunks:
             return None
 
-        tokens = self.limits.max_step_tokens - budget
+        tokens = sum(stop - start for _, start, stop, _ in chunks)
         draws = [chunk for chunk in chunks if chunk.is_last and chunk.sequence.request.max_new_tokens]
         only_decodes = len(draws) == tokens and not admitted
         repeats = self._reserve_repeats(draws) if only_decodes else 1
@@ -100,15 +97,14 @@ class Scheduler:
         has_drawn_its_last = length == sequence.max_length and sequence.request.max_new_tokens
         if start == length or has_drawn_its_last:  # that token is never run, since nothing follows it
             return None
-        if (
-            start + 1 == length and start % self.limits.page_size
-        ):  # most tokens: inside a page, a cache has nothing to do
+        if start + 1 == length and start % self.limits.page_size:  # inside a page, a cache has nothing to do
             sequence.computed = length
             return Chunk(sequence, start, length, True)
-        stop = self.cache.chunk_stop(sequence, min(length, start + budget))
-        while not self.cache.reserve(sequence, stop):
+        furthest = min(length, start + budget)
+        while not self.cache.reserve(sequence, furthest):
             if self._preempt_youngest() is sequence:
                 return None
+        stop = self.cache.chunk_stop(sequence, furthest)
         sequence.computed = stop
         self.cache.commit(sequence)
         return Chunk(sequence, start, stop, stop == length)

@@ -51,8 +51,9 @@ class DeviceExecutor:
         self._sampler.admit(step.admitted)
         if not self._has_state:
             self._start(step)
-        for copy in step.copies:
-            self.programs.run("copy_page", pages=np.array(copy, np.int32))
+        if self.programs.stages.has_pages:
+            for copy in step.copies:
+                self.programs.run("copy_page", pages=np.array(copy, np.int32))
         self.programs.run("layers", bucket, batch=pack(step, self.limits, bucket, self._drawn_rows))
 
     def sample(self, step: Step, masks: Masks) -> Callable[[], StepResult]:

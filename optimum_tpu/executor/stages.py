@@ -53,6 +53,11 @@ class Stages:
         self._hidden = rows_like("hidden", parts.head.inputs[0], limits.token_buckets[-1])
         self._drawing = DrawingStages(parts, limits, self._hidden)
 
+    @property
+    def has_pages(self) -> bool:
+        """Whether any layer keeps its tokens. If none does, there is no page to copy."""
+        return bool(self._pages)
+
     def build(self, name: str, size: int) -> Stage:
         stage: Stage = getattr(self if hasattr(self, name) else self._drawing, name)(size)
         checked(stage.graph, f"building the stage `{name}`")

@@ -60,6 +60,8 @@ _MOST_PAGES = 512  # for one sequence, before pages are made larger
 _TABLE_ENTRIES = 2**17  # the TPU kernel keeps the page table in scalar memory
 _SLACK = 0.04  # of the memory, for compiled code and fragmentation
 _TOKENS_PER_SEQUENCE = 128  # a batch so large that its sequences would get less of the cache only preempts itself
+_USUAL_LENGTH = 2048  # of a sequence, by which memory is divided between pages and slots
+_TOKENS_WITHOUT_ATTENTION = 2**22  # pages then hold nothing, and only name the prefixes that have been seen
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,17 @@ class Memory:
 
     free: int
     weights: int
-    workspace: int  # a step's temporaries, the sampler's history, and the states that are kept for each sequence
-    per_token: int
-    per_sequence: int = 0  # one such state
+    workspace: int  # a step's temporaries, and the sampler's history
+    per_token: int  # in the pages
+    per_slot: int = 0  # one sequence's state in the recurrent layers
 
     @property
-    def cache_tokens(self) -> int:
-        """The most tokens that the rest of the memory can cache."""
-        return max(0, self.free - self.weights - self.workspace) // max(1, self.per_token)
+    def room(self) -> int:
+        """What is left for pages and slots. It is negative if the model does not fit even without them."""
+        return self.free - self.weights - self.workspace
+
+    def cache_bytes(self, tokens: int, slots: int) -> int:
+        return tokens * self.per_token + (slots + 1) * self.per_slot  # one more slot holds zeros
 
 
 def gibibytes(size: float) -> str:
@@ -88,31 +93,32 @@ def measure(parts: Parts, runtime: Runtime, options: LoadOptions) -> Memory:
     batch_size = options.max_batch_size or defaults.max_batch_size
     free = runtime.free_bytes()
     states = state.find_states(parts.layers, runtime.state)
-    per_sequence = state.entry_bytes(states, PerSequence())
 
     activations = (node for node in parts.layers.body if node.token_dim is not None and node.op is not Op.EXPAND)
     layers = 4 * max(node.nbytes for node in activations) * step_tokens
     sampler = 6 * 4 * parts.vocab_width * batch_size  # rows of 4 bytes a token: history, bias, logits, three scores
-    slots = per_sequence * (SLOTS_PER_SEQUENCE * batch_size + 1)
     return Memory(
         free=free,
         weights=parts.weight_bytes,
-        workspace=layers + sampler + slots + int(free * _SLACK),
+        workspace=layers + sampler + int(free * _SLACK),
         per_token=state.entry_bytes(states, AllTokens()),
-        per_sequence=per_sequence,
+        per_slot=state.entry_bytes(states, PerSequence()),
     )
 
 
 def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> Limits:
     """Returns the limits for a model whose longest sequence is `context`, or raises if it does not fit."""
     defaults = _DEFAULTS[runtime.platform]
-    cache_tokens = _choose_cache_tokens(memory, runtime, options, context)
+    slots = _choose_slots(memory, runtime, options, context)
+    cache_tokens = _choose_cache_tokens(memory, slots, runtime, options, context)
     longest = options.max_total_tokens or min(context, cache_tokens)
     page_size = defaults.page_size
     while page_size < _LARGEST_PAGE and longest > page_size * _MOST_PAGES:
         page_size *= 2
     pages_per_sequence = ceil_div(longest, page_size)
     batch_size = _choose_batch_size(cache_tokens, pages_per_sequence, runtime, options)
+    if slots:
+        batch_size = min(batch_size, slots // SLOTS_PER_SEQUENCE)
     pages = max(cache_tokens // page_size, pages_per_sequence)
     if not options.cache_tokens:
         pages = min(pages, max(batch_size, defaults.max_batch_size) * pages_per_sequence)
@@ -127,7 +133,7 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
         devices=runtime.devices,
         min_step_tokens=defaults.min_step_tokens,
         search_bits=defaults.search_bits,
-        has_sequence_state=memory.per_sequence > 0,
+        state_slots=slots,
         pace=_pace(parts, memory, runtime, batch_size),
     )
 
@@ -138,28 +144,58 @@ def _pace(parts: Parts, memory: Memory, runtime: Runtime, batch_size: int) -> Pa
     bytes_per_second = 1e9 * chips.get(runtime.device_kind, defaults.gigabytes_per_second)
     return Pace(
         weights=parts.step_bytes(batch_size) / bytes_per_second,
-        per_sequence=(parts.token_flops / defaults.flops_per_byte + 2 * memory.per_sequence) / bytes_per_second,
+        per_sequence=(parts.token_flops / defaults.flops_per_byte + 2 * memory.per_slot) / bytes_per_second,
         per_cached_token=memory.per_token / bytes_per_second,
     )
 
 
-def _choose_cache_tokens(memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> int:
+def _least_tokens(options: LoadOptions, context: int) -> int:
+    """Returns how many tokens the pages must hold."""
     if options.cache_tokens and options.cache_tokens < (options.max_total_tokens or 0):
         raise InvalidInputError("cache_tokens must be at least max_total_tokens, or the longest sequence cannot run")
-    needed = options.cache_tokens or options.max_total_tokens or min(context, _LARGEST_PAGE)
-    fitting = memory.cache_tokens
-    if fitting < needed:
+    return options.cache_tokens or options.max_total_tokens or min(context, _LARGEST_PAGE)
+
+
+def least_slots(memory: Memory, options: LoadOptions) -> int:
+    return SLOTS_PER_SEQUENCE * (options.max_batch_size or 1) if memory.per_slot else 0
+
+
+def _choose_slots(memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> int:
+    """Returns slots for as many sequences of a usual length as the memory holds, so that they run out with the pages.
+
+    Those that a smaller batch leaves over keep snapshots, without which the prefix cache could not use its pages.
+    """
+    if not memory.per_slot:
+        return 0
+    sequence_slots = SLOTS_PER_SEQUENCE * memory.per_slot
+    beside_least_pages = (memory.room - memory.cache_bytes(_least_tokens(options, context), 0)) // sequence_slots
+    usual_length = 0 if options.cache_tokens else min(_USUAL_LENGTH, options.max_total_tokens or context)
+    balanced = memory.room // (sequence_slots + usual_length * memory.per_token)
+    sequences = min(balanced, beside_least_pages, _DEFAULTS[runtime.platform].max_batch_size)
+    return max(SLOTS_PER_SEQUENCE * _rounded(max(0, sequences)), least_slots(memory, options))
+
+
+def _choose_cache_tokens(memory: Memory, slots: int, runtime: Runtime, options: LoadOptions, context: int) -> int:
+    needed = _least_tokens(options, context)
+    if memory.cache_bytes(needed, slots) > memory.room:
+        states = f" and {slots} recurrent states" if slots else ""
         raise DeviceError(
             f"the model does not fit: each of {runtime.devices} {runtime.device_kind} devices has "
             f"{gibibytes(memory.free)} free, and needs {gibibytes(memory.weights)} for weights, "
-            f"{gibibytes(memory.workspace)} to work in and {gibibytes(needed * memory.per_token)} to cache {needed} "
-            'tokens. Use more devices, quantize="int8" or smaller limits, or close another model'
+            f"{gibibytes(memory.workspace)} to work in and {gibibytes(memory.cache_bytes(needed, slots))} to cache "
+            f'{needed} tokens{states}. Use more devices, quantize="int8" or smaller limits, or close another model'
         )
     if options.cache_tokens:
         return options.cache_tokens
-    # Rounded down by up to 3%, or a few bytes more or less free would change the shapes and miss the compile cache.
-    fitting = round_down(fitting, max(1, next_power_of_two(fitting + 1) // 64))
+    if not memory.per_token:
+        return max(needed, _TOKENS_WITHOUT_ATTENTION)
+    fitting = _rounded((memory.room - memory.cache_bytes(0, slots)) // memory.per_token)
     return max(needed, min(fitting, _DEFAULTS[runtime.platform].cache_tokens or fitting))
+
+
+def _rounded(count: int) -> int:
+    """Rounds down by up to 3%, or a few bytes more or less free would change the shapes and miss the compile cache."""
+    return round_down(count, max(1, next_power_of_two(count + 1) // 64))
 
 
 def _choose_batch_size(cache_tokens: int, pages_per_sequence: int, runtime: Runtime, options: LoadOptions) -> int:

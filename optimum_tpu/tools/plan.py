@@ -10,7 +10,7 @@ from optimum_tpu.checkpoint.weights import dequantizer
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
 from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
-from optimum_tpu.loading.memory import gibibytes
+from optimum_tpu.loading.memory import gibibytes, least_slots
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
 from optimum_tpu.slices import GENERATIONS, Slice
@@ -36,7 +36,9 @@ class Plan:
     memory_bytes_per_chip: int
     weight_bytes_per_chip: int
     workspace_bytes_per_chip: int  # set aside for temporaries, the sampler and compiled code
-    cache_bytes_per_chip: int = 0
+    cache_bytes_per_chip: int = 0  # the recurrent states included
+    state_bytes_per_chip: int = 0
+    state_slots: int = 0
     cache_tokens: int = 0
     cache_sequences: int = 0  # of `max_total_tokens` each
     max_total_tokens: int | None = None
@@ -92,20 +94,25 @@ class Planner:
         try:
             limits = blueprint.limits
         except DeviceError:
-            if memory.cache_tokens:
-                return replace(plan, fits=False, problem=f"there is room to cache only {memory.cache_tokens} tokens")
-            missing = (memory.weights + memory.workspace - memory.free) * devices_per_chip
-            return replace(plan, fits=False, problem=f"each chip is {gibibytes(missing)} short, before any cache")
+            spare = memory.room - memory.cache_bytes(0, least_slots(memory, choice.options))
+            if spare > memory.per_token:
+                return replace(
+                    plan, fits=False, problem=f"there is room to cache only {spare // memory.per_token} tokens"
+                )
+            missing = gibibytes(max(0, -spare) * devices_per_chip)
+            return replace(plan, fits=False, problem=f"each chip is {missing} short, before any cache")
         bytes_per_second = generation.gigabytes_per_second * 1e9 / generation.devices_per_chip
         return replace(
             plan,
-            cache_bytes_per_chip=limits.cache_tokens * memory.per_token * devices_per_chip,
+            cache_bytes_per_chip=memory.cache_bytes(limits.cache_tokens, limits.state_slots) * devices_per_chip,
+            state_bytes_per_chip=memory.cache_bytes(0, limits.state_slots) * devices_per_chip,
+            state_slots=limits.state_slots,
             cache_tokens=limits.cache_tokens,
             cache_sequences=limits.pages // limits.pages_per_sequence,
             max_total_tokens=limits.max_total_tokens,
             max_batch_size=limits.max_batch_size,
             max_step_tokens=limits.max_step_tokens,
-            ceiling_tokens_per_second=bytes_per_second / blueprint.parts.step_bytes(1),
+            ceiling_tokens_per_second=bytes_per_second / (blueprint.parts.step_bytes(1) + 2 * memory.per_slot),
         )
 
     def compile(self, choice: Choice) -> Plan:

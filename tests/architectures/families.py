@@ -31,10 +31,29 @@ FAMILIES = {
     "GPT-NeoX": ("gpt_neox", {}),
     "OPT": ("opt", {}),
 }
+_ONE_OF_EACH = {"layer_types": ["linear_attention", "full_attention"]}
+HYBRIDS = {
+    "Qwen3.5": ("qwen3_5_text", _ONE_OF_EACH),
+    "Qwen3.5 MoE": ("qwen3_5_moe_text", _ONE_OF_EACH),
+    "Qwen3.5, multimodal": ("qwen3_5", {"text_config": _ONE_OF_EACH | {"num_hidden_layers": 2}}),
+    "Qwen3-Next": ("qwen3_next", _ONE_OF_EACH),
+    "Nemotron-H": ("nemotron_h", {"layers_block_type": ["linear_attention", "full_attention"]}),
+    "Granite 4": ("granitemoehybrid", _ONE_OF_EACH | {"num_key_value_heads": 8, "mamba_d_state": 128}),
+    "LFM2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "Kimi Linear": ("kimi_linear", _ONE_OF_EACH | {"mlp_layer_types": ["dense", "sparse"]}),
+    "Jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
+    "Falcon-H1": (
+        "falcon_h1",
+        {"mamba_d_ssm": 4096, "mamba_n_heads": 32, "mamba_d_head": 128, "mamba_n_groups": 2, "mamba_rms_norm": True},
+    ),
+    "Mamba": ("mamba", {"hidden_size": 2560}),
+    "Mamba 2": ("mamba2", {}),
+    "Llama 4": ("llama4_text", {"no_rope_layers": [1, 0]}),
+}
 
 
 def real_width_config(family, **overrides):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | HYBRIDS)[family]
     return transformers.AutoConfig.for_model(
         model_type, **{"num_hidden_layers": 2, "dtype": "bfloat16"} | settings | overrides
     )

@@ -53,7 +53,7 @@ class ToyPrograms:
     def __init__(self, limits):
         self.limits, self.arrays = limits, {"drawn": np.zeros((MAX_REPEATS, limits.max_batch_size), int)}
         self.stages, self.runtime = (
-            SimpleNamespace(limits=limits, width=32),
+            SimpleNamespace(limits=limits, width=32, has_pages=True),
             SimpleNamespace(read=np.asarray, start_read=id),
         )
         self.compile = self.drop_state = self.close = lambda *_: None
@@ -66,7 +66,7 @@ class ToyPrograms:
         for i in real:
             self.cache[step.pages[i], step.positions[i] % self.limits.page_size] = ids[i]
         self.hidden = [self.cache[step.table[step.owners[i]]].ravel()[: step.positions[i] + 1] for i in real]
-        if self.limits.has_sequence_state:
+        if self.limits.state_slots:
             count = step.count[0]
             assert all(slot >= len(self.slots) for slot in step.write_slots[count:])
             for i in range(count):  # one after another, as a kernel may that writes in place
@@ -121,9 +121,7 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
     with_slots, repeats, jobs, page_size, spare, step_tokens
 ):
     pages = ceil_div(20, page_size) + spare
-    limits = Limits(
-        VOCABULARY, 20, 4, step_tokens, page_size, pages, has_sequence_state=with_slots, pace=PACES[repeats]
-    )
+    limits = Limits(VOCABULARY, 20, 4, step_tokens, page_size, pages, state_slots=8 * with_slots, pace=PACES[repeats])
     engine, clock, faults = Engine(DeviceExecutor(ToyPrograms(limits))), [0], []
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
 
@@ -174,7 +172,7 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
 
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
 def test_a_decode_loop_that_asks_for_logits_runs_each_token_once(with_slots):
-    limits = Limits(VOCABULARY, 20, 4, 8, 4, 8, has_sequence_state=with_slots)
+    limits = Limits(VOCABULARY, 20, 4, 8, 4, 8, state_slots=8 * with_slots)
     engine, tokens, run = Engine(DeviceExecutor(ToyPrograms(limits))), [1, 2, 3], []
     engine.on_step = lambda report: run.append(report.tokens)
     for _ in range(10):
@@ -188,7 +186,7 @@ def test_a_decode_loop_that_asks_for_logits_runs_each_token_once(with_slots):
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(st.integers(0, 3), min_size=4, max_size=4), max_size=12))
 def test_beams_that_fork_share_what_they_have_computed(with_slots, parents):
-    limits = Limits(VOCABULARY, 20, 4, 8, 5, 64, has_sequence_state=with_slots)
+    limits = Limits(VOCABULARY, 20, 4, 8, 5, 64, state_slots=8 * with_slots)
     engine, beams, run = Engine(DeviceExecutor(ToyPrograms(limits))), [[1]] * 4, []
     list(engine.stream([Request(beams[0], 0, logits=1)]))
     engine.on_step = lambda report: run.append(report.tokens)
@@ -248,7 +246,7 @@ def test_the_engine_imports_neither_torch_nor_jax():
 
 def run_with_slots(requests, pages):
     """Returns the engine, and the size of each sequence's chunk in each step."""
-    limits = Limits(VOCABULARY, 64, 4, 16, 4, pages, has_sequence_state=True, pace=PACES[1])
+    limits = Limits(VOCABULARY, 64, 4, 16, 4, pages, state_slots=8, pace=PACES[1])
     executor = DeviceExecutor(ToyPrograms(limits))
     steps, forward = [], executor.forward
     executor.forward = lambda step: (
@@ -276,3 +274,14 @@ def test_a_prompt_that_stops_for_a_snapshot_keeps_its_room():
 def test_a_prompt_of_whole_pages_finds_a_snapshot_the_second_time():
     engine, _ = run_with_slots([[Request([1] * 16, 1)]] * 2, pages=16)
     assert engine.stats().prefix_hit_tokens == 12
+
+
+def test_prompts_that_stop_for_a_snapshot_share_a_step():
+    _, steps = run_with_slots([[Request([1] * 7, 1), Request([2] * 6, 1)]], pages=16)
+    assert steps == [{0: 4, 1: 4}, {0: 3, 1: 2}]
+
+
+def test_a_system_prompt_gets_a_snapshot_once_a_second_request_has_shared_it():
+    engine, steps = run_with_slots([[Request([1] * 9 + [question] * 6, 1)] for question in (2, 3, 4)], pages=16)
+    assert [step[0] for step in steps] == [12, 3, 8, 4, 3, 4, 3]
+    assert engine.stats().prefix_hit_tokens == 8

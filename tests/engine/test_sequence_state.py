@@ -88,12 +88,7 @@ def test_sharded_it_is_computed_whole_on_each_device(accelerate, plain, rounding
     assert logit_error(model, plain, lengths=(5, 7)) < rounding
 
 
-def test_the_slots_are_counted_before_the_cache_is_sized(cramped, accelerate, llama):
-    with_state, without = (x._loaded.blueprint for x in (cramped, accelerate(llama, **LIMITS)))
-    slots = with_state.stages.build("reset", 0).graph.outputs[1]
-    assert slots.shape == (2 * 4 + 1, 64) and with_state.memory.per_sequence == 64 * 4
-
-    def own_workspace(blueprint):
-        return blueprint.memory.workspace - int(blueprint.memory.free * memory._SLACK)
-
-    assert own_workspace(with_state) == own_workspace(without) + slots.nbytes
+def test_the_slots_that_are_made_are_those_that_were_counted(cramped):
+    blueprint = cramped._loaded.blueprint
+    slots = blueprint.stages.build("reset", 0).graph.outputs[1]
+    assert slots.shape[1:] == (64,) and slots.nbytes == blueprint.memory.cache_bytes(0, blueprint.limits.state_slots)

@@ -130,6 +130,15 @@ def test_the_table_shows_the_plan(plan, wide, capsys):
         assert part in table
 
 
+def test_recurrent_states_are_counted_and_shown(plan, tmp_path, capsys):
+    shape_config("qwen3.5-9b", num_hidden_layers=3).save_pretrained(tmp_path)  # none of the three attends
+    report = plan(tmp_path, "v5e-1", "--skip-compile", "--max-total-tokens", "4096")
+    state = 3 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert report["state_bytes_per_chip"] == report["cache_bytes_per_chip"] == (report["state_slots"] + 1) * state
+    assert main(["plan", "--model-id", str(tmp_path), "--tpu", "v5e-1", "--skip-compile"]) == 0
+    assert re.search(r"Attention +none\n +Recurrent state +512 slots", capsys.readouterr().out)
+
+
 def test_weights_that_are_there_are_measured(plan, chat_checkpoint):
     report = plan(chat_checkpoint, "v5e-1", "--skip-compile")
     size = (chat_checkpoint / "model.safetensors").stat().st_size

@@ -1,0 +1,48 @@
+"""Memory is divided between the pages of attention and the slots of recurrent layers, so that neither is idle."""
+
+import pytest
+
+from optimum_tpu.errors import DeviceError
+from optimum_tpu.tools.bench.shapes import shape_config
+from tests.architectures.families import real_width_config
+from tests.tpu_path.audit import blueprint_for
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QWEN = shape_config("qwen3.5-9b")
+
+
+def used_share(blueprint):
+    limits, memory = blueprint.limits, blueprint.memory
+    return memory.cache_bytes(limits.cache_tokens, limits.state_slots) / memory.room
+
+
+def test_pages_and_slots_fill_the_memory_and_run_out_together():
+    blueprint = blueprint_for(QWEN, "v6e-1")
+    limits = blueprint.limits
+    assert blueprint.memory.per_slot == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert 0.96 < used_share(blueprint) <= 1
+    assert limits.state_slots == 2 * limits.max_batch_size
+    assert limits.cache_tokens / limits.max_batch_size == pytest.approx(2048, rel=0.1)
+
+
+def test_short_sequences_get_more_slots_and_a_long_one_its_pages():
+    short, usual, long = (blueprint_for(QWEN, "v6e-1", max_total_tokens=x) for x in (256, 2048, 262144))
+    assert short.limits.state_slots > usual.limits.state_slots > long.limits.state_slots
+    assert long.limits.cache_tokens >= 262144
+    assert all(0.9 < used_share(blueprint) <= 1 for blueprint in (short, usual, long))
+
+
+def test_a_small_batch_leaves_its_slots_to_snapshots():
+    limits = blueprint_for(QWEN, "v6e-1", max_batch_size=2).limits
+    assert limits.max_batch_size == 2 and limits.state_slots > 100
+
+
+def test_a_batch_whose_states_do_not_fit_is_refused():
+    with pytest.raises(DeviceError, match="512 recurrent states"):
+        blueprint_for(QWEN, "v6e-1", max_batch_size=256).limits  # noqa: B018
+
+
+def test_without_attention_all_goes_to_slots_and_no_length_is_too_long():
+    blueprint = blueprint_for(real_width_config("Mamba 2", num_hidden_layers=16), "v5e-1", max_total_tokens=100_000)
+    limits = blueprint.limits
+    assert 0.96 < used_share(blueprint) <= 1 and limits.cache_tokens >= 40 * limits.max_total_tokens
