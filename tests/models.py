@@ -84,9 +84,9 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template, **names)
 
 
-def save_chat_checkpoint(folder, chat_template=CHAT_TEMPLATE, **overrides):
+def save_chat_checkpoint(folder, chat_template=CHAT_TEMPLATE, model_type="llama", **overrides):
     tokenizer = byte_tokenizer(chat_template)
     tokenizer.save_pretrained(folder)
     settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024} | overrides
-    reference("llama", **settings).save_pretrained(folder)
+    reference(model_type, **settings).save_pretrained(folder)
     return folder

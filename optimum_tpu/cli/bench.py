@@ -25,6 +25,7 @@ WORKLOADS = (
     "decode",
     "prefill",
     "prefix",
+    "turn",
     "scaling",
     "host",
     "int8",

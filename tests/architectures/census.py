@@ -8,15 +8,19 @@ import json
 import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_tpu import AutoModelForCausalLM, UnsupportedError
+from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.protocol import Target
+from optimum_tpu.loading import memory
+from tests.engine.running import decode_error
 from tests.models import logit_error, reference
 
 ROOT = Path(__file__).parents[2]
@@ -24,9 +28,9 @@ PAGE, OUTCOMES = ROOT / "docs/source/reference/architectures.mdx", ROOT / ".test
 MARK = "<!-- The census writes what follows. -->"
 MODEL_TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3"})
 TOLERANCE = 1e-4
-# Every step has four tokens, so each type compiles once. The prompts straddle the windows, which are 8 tokens.
 LIMITS = {"max_step_tokens": 4, "max_batch_size": 4, "max_total_tokens": 32}
-LENGTHS = (5, 6, 9, 20)
+ONE_BUCKET = {platform: replace(x, min_step_tokens=4) for platform, x in memory._DEFAULTS.items()}  # to compile once
+LENGTHS = (5, 6, 9, 20)  # the prompts straddle the windows, which are 8 tokens, and the first page's end
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,21 @@ def examine(model_type, devices=1, **overrides):
     except Exception as error:
         return Outcome("not constructible", repr(error))
     try:
-        model = AutoModelForCausalLM.from_model(module, tensor_parallel=devices, **LIMITS)
+        with mock.patch.dict(memory._DEFAULTS, ONE_BUCKET):
+            model = AutoModelForCausalLM.from_model(module, tensor_parallel=devices, **LIMITS)
     except UnsupportedError as error:
         return Outcome("refused", str(error).rpartition("correctly: ")[2])
-    if not (error := logit_error(model, module, LENGTHS)) < TOLERANCE:
-        return Outcome("wrong", f"{error:.1e}")
+    for stage, measure in (("prefill", logit_error), ("decode", decode_error)):
+        if not (error := measure(model, module, LENGTHS)) < TOLERANCE:
+            return Outcome("wrong", f"{error:.1e} in {stage}")
     layers = [node.settings for node in model._loaded.blueprint.parts.layers.find(Op.MIX)]
-    return Outcome("verified", tpu_path(model_type, layers))
+    return Outcome("verified", tpu_path(model_type, [layer for layer in layers if isinstance(layer, Attention)]))
 
 
 def tpu_path(model_type, layers):
     """At the head size of the type's default config."""
+    if not layers:
+        return "It has none"
     real = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
     size = max(real.get(name) or 0 for name in ("head_dim", "global_head_dim", "qk_head_dim")) or 128
 
@@ -111,7 +119,7 @@ def write_page():
     tables = [
         table("verified", "Attention on a TPU"),
         table("refused", "What stands in the way", reason),
-        table("not constructible", "Why", lambda _: "The census cannot make a small working model from the defaults."),
+        table("not constructible", "Why", lambda _: "It does not run from text alone, or needs a further package"),
     ]
     PAGE.write_text("\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *tables]) + "\n")
 

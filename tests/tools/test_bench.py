@@ -16,9 +16,11 @@ from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.checkpoints import write_checkpoint
 from optimum_tpu.tools.bench.clients import Load
 from optimum_tpu.tools.bench.device import Rates, check_parity
+from optimum_tpu.tools.bench.engine import EngineWorkloads
 from optimum_tpu.tools.bench.peer import Peer
 from optimum_tpu.tools.bench.request_sets import RequestSet
 from optimum_tpu.tools.bench.shapes import shape_config
+from tests.models import reference
 
 
 @pytest.mark.long
@@ -51,6 +53,17 @@ def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
     per_token = blueprint.memory.per_token
     assert reading.generation(requests) == pytest.approx(5 / (4 * weights + per_token * (8 + 4 + 5 + 6)))
     assert reading.decode(3, 20) == pytest.approx(3 / (weights + 60 * per_token))
+
+
+@pytest.mark.long
+def test_a_hybrids_second_turn_resumes_from_a_snapshot_and_its_ceiling_counts_the_state(accelerate):
+    model = accelerate(reference("lfm2", max_position_embeddings=1024), max_step_tokens=64)
+    (result,) = EngineWorkloads(model, Rates(1, 1)).turn()
+    assert result.value > 0 and list(result.peers) == ["cold"]
+    assert model._loaded.engine.stats().prefix_hit_tokens >= 3 * 432
+    blueprint = model._loaded.blueprint
+    read = blueprint.parts.step_bytes(3) + 60 * blueprint.memory.per_token + 3 * 2 * blueprint.memory.per_slot
+    assert blueprint.memory.per_slot and Ceilings(blueprint, Rates(1, 1e30)).decode(3, 20) == pytest.approx(3 / read)
 
 
 def test_a_profile_shares_out_the_time_among_the_kernels_that_ran(model, runtime):

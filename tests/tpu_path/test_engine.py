@@ -62,6 +62,13 @@ def test_logits_with_a_window_and_a_cap_or_with_experts(model_type, devices, lau
     assert logit_error(model, module, steps=2) < 1e-5 and launches
 
 
+def test_a_hybrid_whose_recurrence_meets_the_kernels_padding(launches):
+    module = reference("qwen3_5_text", layer_types=["full_attention", "linear_attention"])
+    model, rows = load(module, launches, tensor_parallel=2, max_step_tokens=16), prompts(3, 21, 1)
+    assert tokens_of(model, [Request(row, 4) for row in rows]) == [greedy(module, row, 4) for row in rows]
+    assert launches
+
+
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(llama, launches):
     ids = padded(prompts(30))["input_ids"]
     exact, theirs = llama(ids).logits, reference("llama").to(torch.bfloat16)(ids).logits

@@ -29,6 +29,7 @@ _DECODE_OUTPUT = 128
 _DECODE_SHORTFALL = 56
 _SHARED_PREFIX = 2000
 _AFTER_THE_PREFIX = 16
+_TURN_TOKENS = 64  # in a reply, and in the message that follows it
 
 
 class _TimingStreamer:
@@ -99,6 +100,22 @@ class EngineWorkloads:
         name = f"first token after a shared prefix of {_SHARED_PREFIX}"
         return [Result(name, 1 / min(shared_seconds), "requests/s", {"not shared": 1 / min(unshared_seconds)})]
 
+    def turn(self) -> list[Result]:
+        """Measures the first token of a chat's second turn, beside a prompt as long of which nothing is cached."""
+        history = 512 if self._on_cpu else 8000
+        first_turn = RequestSet.uniform(1, prompt=history - _TURN_TOKENS, output=_TURN_TOKENS)
+        second_turn = RequestSet.uniform(1, prompt=history + _TURN_TOKENS, output=1)
+        cold_seconds = []
+        warm_seconds = []
+        for _ in range(_REPEATS):
+            (prompt,) = second_turn.random_prompts(self._vocab_size)
+            opening = prompt[None, : first_turn.prompts[0]]
+            prompt[:history] = self._generate(opening, _TURN_TOKENS, **FIXED_LENGTH)[0]
+            warm_seconds.append(seconds(self._run, second_turn, [prompt]))
+            cold_seconds.append(seconds(self._run, second_turn, second_turn.random_prompts(self._vocab_size)))
+        name = f"first token of a second turn, after {history} tokens"
+        return [Result(name, 1 / min(warm_seconds), "requests/s", {"cold": 1 / min(cold_seconds)})]
+
     def scaling(self) -> list[Result]:
         """Measures ten times the prompt, the batch and the queue, each beside the usual size.
 
@@ -130,16 +147,15 @@ class EngineWorkloads:
 
     def _run(self, requests: RequestSet, prompts: list[Tensor], **arguments: Any) -> None:
         """Generates for uniform requests in one call, and for others in a call each, from as many threads."""
-        arguments = FIXED_LENGTH | requests.arguments | arguments
-
-        def generate(ids: Tensor, max_new_tokens: int) -> None:
-            self._model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **arguments)
-
+        generate = partial(self._generate, **FIXED_LENGTH | requests.arguments | arguments)
         if requests.is_uniform:
             generate(torch.stack(prompts), requests.outputs[0])
             return
         with ThreadPoolExecutor(len(prompts)) as pool:
             list(pool.map(generate, (prompt[None] for prompt in prompts), requests.outputs))
+
+    def _generate(self, ids: Tensor, new_tokens: int, /, **arguments: Any) -> Any:
+        return self._model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **arguments)
 
     def _tokens_per_second(self, requests: RequestSet) -> float:
         return requests.tokens_per_second(partial(self._run, requests), self._vocab_size)

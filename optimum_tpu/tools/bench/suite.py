@@ -27,8 +27,8 @@ from optimum_tpu.tools.bench.request_sets import request_sets_for
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
 
-_OTHER_ENGINE_WORKLOADS = ("decode", "prefill", "prefix", "scaling", "int8", "http")
-_MANY_SHAPES = {"many", "crowd", "traffic", "decode", "prefix", "scaling"}
+_OTHER_ENGINE_WORKLOADS = ("decode", "prefill", "prefix", "turn", "scaling", "int8", "http")
+_MANY_SHAPES = {"many", "crowd", "traffic", "decode", "prefix", "turn", "scaling"}
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,13 @@ def _measure_engine(
         model._loaded.warm_up()  # compiles side by side, which is quicker than each shape as it is met
     engine = EngineWorkloads(model, rates, profiler)
     request_sets = request_sets_for(runtime.platform)
-    others = {"decode": engine.decode, "prefill": engine.prefill, "prefix": engine.prefix, "scaling": engine.scaling}
+    others = {
+        "decode": engine.decode,
+        "prefill": engine.prefill,
+        "prefix": engine.prefix,
+        "turn": engine.turn,
+        "scaling": engine.scaling,
+    }
     for name in workloads:
         if name in request_sets:
             greedy = {"greedy": engine.throughput(request_sets["one"]).value} if name == "sampled" else {}

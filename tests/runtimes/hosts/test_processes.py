@@ -16,6 +16,7 @@ import pytest
 import torch
 import transformers
 
+from tests.models import save_chat_checkpoint
 from tests.server.harness import Client
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -72,13 +73,17 @@ def start(tmp_path, runtime):
         yield hosts
 
 
-@pytest.fixture(scope="module")
-def expected(chat_checkpoint):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_checkpoint)
+def reply_of(checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     prompt = tokenizer.encode("Hello there")
-    model = transformers.AutoModelForCausalLM.from_pretrained(chat_checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
     ids = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :].tolist()
     return ids, tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def expected(chat_checkpoint):
+    return reply_of(chat_checkpoint)
 
 
 def serving(start, checkpoint):
@@ -147,3 +152,11 @@ def test_hosts_size_the_model_again_for_a_stored_head_that_the_config_ties(start
     _, _, client = serving(start, folder)
     tokens = client.generate("Hello there", max_new_tokens=8, details=True)["details"]["tokens"]
     assert [token["id"] for token in tokens] == expected[0]
+
+
+@pytest.mark.long
+def test_hosts_share_out_recurrent_states(start, tmp_path):
+    folder = save_chat_checkpoint(tmp_path / "hybrid", model_type="qwen3_5_text")
+    _, _, client = serving(start, folder)
+    tokens = client.generate("Hello there", max_new_tokens=8, details=True)["details"]["tokens"]
+    assert [token["id"] for token in tokens] == reply_of(folder)[0]
