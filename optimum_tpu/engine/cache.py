@@ -29,6 +29,10 @@ class CacheManager:
                 unasked = [other for other in self._groups if other is not group]
         return length
 
+    def will_match_more(self, sequence: Sequence, matched: int) -> bool:
+        """Tells whether a longer prefix is there after this step. Pages can be shared within a step, but not slots."""
+        return self.slots is not None and self.slots.is_coming(sequence, matched)
+
     def admit(self, sequence: Sequence, matched: int) -> bool:
         """Takes hold of the matched prefix, unless the rest of the sequence would not fit beside those that run."""
         if not all(group.has_room(sequence, matched) for group in self._groups):

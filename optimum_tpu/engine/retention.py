@@ -140,6 +140,7 @@ class SlotGroup(Group):
         super().__init__(slots, page_size)
         self.slots: dict[Sequence, int] = {}  # of each sequence that has computed any token
         self._forks: dict[Sequence, int] = {}  # the length of the prefix that each shares with an earlier sequence
+        self._coming: set[bytes] = set()  # the keys of the snapshots that the step being scheduled will leave
         self._zeros = slots  # the arrays have one slot more than the pool, which is never written
 
     def match(self, sequence: Sequence, longest: int) -> int:
@@ -164,6 +165,18 @@ class SlotGroup(Group):
         boundary = round_down(reusable, self.page_size)
         return boundary if boundary > sequence.computed else stop
 
+    def commit(self, sequence: Sequence) -> None:
+        if self._is_at_a_snapshot(sequence):
+            self._coming.add(self._key(sequence, sequence.computed))
+
+    def is_coming(self, sequence: Sequence, matched: int) -> bool:
+        """Tells whether this step leaves a snapshot of a longer prefix of the sequence than `matched`."""
+        boundaries = range(round_down(sequence.reusable, self.page_size), matched, -self.page_size)
+        return any(self._key(sequence, length) in self._coming for length in boundaries)
+
+    def _is_at_a_snapshot(self, sequence: Sequence) -> bool:
+        return sequence.computed % self.page_size == 0 and sequence.computed <= len(sequence.tokens)
+
     def advance(self, chunks: list[Chunk]) -> Slots:
         """Moves a whole step's sequences on.
 
@@ -175,9 +188,9 @@ class SlotGroup(Group):
         self.pool.release([old for old, new in zip(read, write) if old not in (new, self._zeros)])
         for (sequence, *_), slot in zip(chunks, write):
             self.slots[sequence] = slot
-            stop = sequence.computed  # which is past the chunk if the step repeats
-            if stop % self.page_size == 0 and stop <= len(sequence.tokens):
-                self.pool.remember(slot, self._key(sequence, stop))
+            if self._is_at_a_snapshot(sequence):  # which is past the chunk if the step repeats
+                self.pool.remember(slot, self._key(sequence, sequence.computed))
+        self._coming.clear()
         return Slots(read, write)
 
     def release(self, sequence: Sequence) -> None:

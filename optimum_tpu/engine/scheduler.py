@@ -32,7 +32,8 @@ class Scheduler:
         """Returns the next step, if there is work. The caller must run it: its tokens already count as computed."""
         chunks: list[Chunk] = []
         admitted: list[Sequence] = []
-        # A prompt that stops early for a snapshot is charged in full, so that its rest fits into the next step.
+        # A prompt that stops early for a snapshot is charged in full, so that its rest fits into the next step and
+        # no younger sequence has to sit that step out.
         budget = self.limits.max_step_tokens
         preemptions = self.preemptions
         for sequence in list(self.running):
@@ -78,6 +79,8 @@ class Scheduler:
         if sequence is self._without_room:
             return None
         matched = self.cache.match(sequence)
+        if self.cache.will_match_more(sequence, matched):
+            return None
         if not self.cache.admit(sequence, matched):
             self._without_room = sequence
             return None

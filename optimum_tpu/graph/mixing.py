@@ -63,7 +63,8 @@ class Attention(MixingLayer):
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return ("q", "k", "v") + ("sinks",) * self.sinks + ("slopes",) * self.alibi
+        optional = {"sinks": self.sinks, "slopes": self.alibi}
+        return ("q", "k", "v", *(name for name, is_taken in optional.items() if is_taken))
 
     def share(self, devices: int) -> LayerShare:
         """Gives each device its own heads."""

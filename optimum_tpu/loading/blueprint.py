@@ -106,9 +106,9 @@ def _graph_of(module: Any, edited: bool) -> Graph:
 def choose_context(module: Any, options: LoadOptions) -> int:
     """Returns the longest sequence that the model allows."""
     config = module.config.get_text_config()
-    stated = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
+    why = next((name for name in _CONTEXT_NAMES if getattr(config, name, None)), _CONTEXT_NAMES[0])
+    stated = getattr(config, why, None)
     context = stated if stated and stated > 0 else options.max_total_tokens or _UNSTATED_CONTEXT
-    why = "max_position_embeddings"
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
         context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", context)))

@@ -156,23 +156,32 @@ def _least_tokens(options: LoadOptions, context: int) -> int:
     return options.cache_tokens or options.max_total_tokens or min(context, _LARGEST_PAGE)
 
 
-def least_slots(memory: Memory, options: LoadOptions) -> int:
+def room_for_pages(memory: Memory, options: LoadOptions) -> int:
+    """Returns the bytes that the fewest slots would leave, which may be negative."""
+    return memory.room - memory.cache_bytes(0, _least_slots(memory, options))
+
+
+def _least_slots(memory: Memory, options: LoadOptions) -> int:
     return SLOTS_PER_SEQUENCE * (options.max_batch_size or 1) if memory.per_slot else 0
 
 
 def _choose_slots(memory: Memory, runtime: Runtime, options: LoadOptions, context: int) -> int:
     """Returns slots for as many sequences of a usual length as the memory holds, so that they run out with the pages.
 
-    Those that a smaller batch leaves over keep snapshots, without which the prefix cache could not use its pages.
+    Those that a smaller batch leaves over keep snapshots, without which the prefix cache could not use its pages. But a
+    caller who sets `cache_tokens` wants the rest of the memory left free, and gets slots for the batch alone.
     """
     if not memory.per_slot:
         return 0
     sequence_slots = SLOTS_PER_SEQUENCE * memory.per_slot
     beside_least_pages = (memory.room - memory.cache_bytes(_least_tokens(options, context), 0)) // sequence_slots
-    usual_length = 0 if options.cache_tokens else min(_USUAL_LENGTH, options.max_total_tokens or context)
-    balanced = memory.room // (sequence_slots + usual_length * memory.per_token)
-    sequences = min(balanced, beside_least_pages, _DEFAULTS[runtime.platform].max_batch_size)
-    return max(SLOTS_PER_SEQUENCE * _rounded(max(0, sequences)), least_slots(memory, options))
+    if options.cache_tokens:
+        wanted = options.max_batch_size or _useful_batch_size(options.cache_tokens)
+    else:
+        usual_length = min(_USUAL_LENGTH, options.max_total_tokens or context)
+        wanted = memory.room // (sequence_slots + usual_length * memory.per_token)
+    sequences = min(wanted, beside_least_pages, _DEFAULTS[runtime.platform].max_batch_size)
+    return max(SLOTS_PER_SEQUENCE * _rounded(max(0, sequences)), _least_slots(memory, options))
 
 
 def _choose_cache_tokens(memory: Memory, slots: int, runtime: Runtime, options: LoadOptions, context: int) -> int:
@@ -198,10 +207,14 @@ def _rounded(count: int) -> int:
     return round_down(count, max(1, next_power_of_two(count + 1) // 64))
 
 
+def _useful_batch_size(cache_tokens: int) -> int:
+    return max(8, cache_tokens // _TOKENS_PER_SEQUENCE)
+
+
 def _choose_batch_size(cache_tokens: int, pages_per_sequence: int, runtime: Runtime, options: LoadOptions) -> int:
     most = _TABLE_ENTRIES // pages_per_sequence if runtime.platform == "tpu" else cache_tokens
     if not options.max_batch_size:
-        return min(_DEFAULTS[runtime.platform].max_batch_size, most, max(8, cache_tokens // _TOKENS_PER_SEQUENCE))
+        return min(_DEFAULTS[runtime.platform].max_batch_size, most, _useful_batch_size(cache_tokens))
     if runtime.platform == "tpu" and options.max_batch_size > most:
         raise InvalidInputError(f"max_batch_size can be at most {most} on a TPU unless max_total_tokens is lower")
     return options.max_batch_size

@@ -10,7 +10,7 @@ from optimum_tpu.checkpoint.weights import dequantizer
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
 from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
-from optimum_tpu.loading.memory import gibibytes, least_slots
+from optimum_tpu.loading.memory import gibibytes, room_for_pages
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes.jax.absent import AbsentSlice
 from optimum_tpu.slices import GENERATIONS, Slice
@@ -94,8 +94,8 @@ class Planner:
         try:
             limits = blueprint.limits
         except DeviceError:
-            spare = memory.room - memory.cache_bytes(0, least_slots(memory, choice.options))
-            if spare > memory.per_token:
+            spare = room_for_pages(memory, choice.options)
+            if 0 < memory.per_token <= spare:
                 return replace(
                     plan, fits=False, problem=f"there is room to cache only {spare // memory.per_token} tokens"
                 )

@@ -1,5 +1,7 @@
 """Models with recurrent layers get all that the engine does for attention, with transformers' results."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -38,6 +40,16 @@ def test_chunked_prompts_and_the_forward_pass_with_a_cache(cramped, module, roun
 
 def test_decoding(cramped, module, rounding):
     assert decode_error(cramped, module) < rounding
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_the_compiled_step_copies_no_pool_of_states(cramped, runtime, tokens):
+    if runtime != "jax":
+        pytest.skip("reads what JAX compiled")
+    blueprint = cramped._loaded.blueprint
+    text = blueprint.runtime.compile(blueprint.stages.build("layers", tokens).graph).as_text()
+    pool = rf"= f32\[{blueprint.limits.state_slots + 1},\d+,\d+\]\S* "
+    assert re.search(pool + r"parameter\(", text) and not re.search(pool + r"copy\(", text)
 
 
 def test_a_first_chunk_of_one_token_starts_from_zero_whoever_had_its_slot(cramped, module):

@@ -285,3 +285,8 @@ def test_a_system_prompt_gets_a_snapshot_once_a_second_request_has_shared_it():
     engine, steps = run_with_slots([[Request([1] * 9 + [question] * 6, 1)] for question in (2, 3, 4)], pages=16)
     assert [step[0] for step in steps] == [12, 3, 8, 4, 3, 4, 3]
     assert engine.stats().prefix_hit_tokens == 8
+
+
+def test_equal_prompts_that_arrive_together_wait_a_step_for_the_first_ones_snapshot():
+    _, steps = run_with_slots([[Request([1] * 6, 1)] * 3], pages=16)
+    assert steps == [{0: 4}, {0: 2, 1: 2, 2: 2}]

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -55,3 +56,15 @@ def test_a_model_on_another_thread_is_untouched_in_the_middle_of_a_trace(model_t
         capture(module)
     assert len(seen) == 1 and torch.equal(seen[0], expected)
     assert all(modeling_file[name] is function for name, function in functions.items())
+
+
+@pytest.mark.parametrize("edit", ["a hook on the experts", "a method of the caller's"])
+def test_an_edit_that_a_replaced_method_would_pass_over_is_refused(edit):
+    module = reference("llama4_text")
+    layer = module.model.layers[1].feed_forward
+    if edit == "a hook on the experts":
+        layer.experts.register_forward_hook(lambda _, inputs, output: output * 0)
+    else:
+        layer.forward = partial(type(layer).forward, layer)
+    with pytest.raises(UnsupportedError, match=REFUSED):
+        capture(skeleton.from_module(module, torch.float32))

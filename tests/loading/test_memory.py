@@ -37,6 +37,12 @@ def test_a_small_batch_leaves_its_slots_to_snapshots():
     assert limits.max_batch_size == 2 and limits.state_slots > 100
 
 
+def test_a_cache_of_a_given_size_has_slots_for_its_batch_alone():
+    assert blueprint_for(QWEN, "v6e-1", cache_tokens=8192, max_batch_size=2).limits.state_slots == 4
+    limits = blueprint_for(QWEN, "v6e-1", cache_tokens=2048).limits
+    assert (limits.max_batch_size, limits.state_slots) == (16, 32)
+
+
 def test_a_batch_whose_states_do_not_fit_is_refused():
     with pytest.raises(DeviceError, match="512 recurrent states"):
         blueprint_for(QWEN, "v6e-1", max_batch_size=256).limits  # noqa: B018

@@ -7,11 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph.capture import markers
+
+
+def _is_edited(experts: nn.Module) -> bool:
+    is_own_class = type(experts).__module__.startswith("transformers.models.")
+    return not is_own_class or "forward" in vars(experts) or bool(experts._forward_hooks or experts._forward_pre_hooks)
 
 
 def _experts_with_scaled_inputs(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """Marks Llama 4's experts, whose gates scale their inputs. As written, every expert runs on every token."""
+    if _is_edited(module.experts):
+        raise UnsupportedError(
+            f"{type(module).__name__}'s experts are wrapped or hooked, and only their weights are read"
+        )
     x = hidden_states.flatten(0, -2)
     scores, logits = module.router(x)
     ids = logits.topk(module.top_k).indices
@@ -39,4 +49,5 @@ _METHODS: dict[str, dict[str, Callable]] = {
 def replace_methods(layer: nn.Module) -> None:
     """Gives one layer of a skeleton the stand-ins for its class, if there are any."""
     for name, stand_in in _METHODS.get(f"{type(layer).__module__}.{type(layer).__name__}", {}).items():
-        setattr(layer, name, MethodType(stand_in, layer))
+        if name not in vars(layer):  # a caller's own method is traced as it is
+            setattr(layer, name, MethodType(stand_in, layer))

@@ -15,7 +15,10 @@ from torch import nn
 from optimum_tpu.errors import UnsupportedError
 
 # Arguments of the forward pass that models hand on to every function, and that none of these reads.
-_UNREAD = frozenset({"position_ids", "position_embeddings", "cache_position", "input_ids", "use_cache", "return_dict"})
+_UNREAD = frozenset(
+    {"position_ids", "position_embeddings", "cache_position", "input_ids", "use_cache", "return_dict"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
+)
 _SWAPPING = threading.Lock()
 
 

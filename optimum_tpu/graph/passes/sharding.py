@@ -211,13 +211,12 @@ class _Planner:
         """Returns each device's part of a node that holds a split mixing layer's heads, apart or end to end."""
         if not (mix := self.inside.get(node)) or not (heads := self.shares[mix].result):
             return None
-        if node.shape[-1] == prod(mix.shape):
+        if node.token_dim != node.ndim - 1 and node.shape[-1] == prod(mix.shape):
             return Split.of(node.ndim - 1, self._hidden_units(node))
-        return (
-            Split(heads.dim + node.ndim - mix.ndim, heads.table)
-            if node.shape[1 - mix.ndim :] == mix.shape[1:]
-            else None
-        )
+        extra_dims = node.ndim - mix.ndim  # such as the batch's
+        if node.token_dim == extra_dims and node.shape[extra_dims:] == mix.shape:
+            return Split(heads.dim + extra_dims, heads.table)
+        return None
 
     def _closing_sum(self, node: Node, heads: Split) -> _Recipe:
         """Adds up each device's own heads first, so that a norm over all heads exchanges one number for a token."""

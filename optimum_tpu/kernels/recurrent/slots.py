@@ -3,7 +3,7 @@
 from math import gcd, prod
 
 import torch
-from jax import Array
+from jax import Array, lax
 
 from optimum_tpu.graph.splits import LANES
 from optimum_tpu.graph.state import ArraySpec, PerSequence, StateSpec
@@ -19,8 +19,13 @@ def spec(shape: Shape, dtype: torch.dtype) -> StateSpec:
 
 
 def read(pool: Array, slots: Array, shape: Shape) -> Array:
-    """Returns the states in slots `[N]`, as `[N, *shape]`."""
-    return pool.at[slots].get(mode="clip").reshape(len(slots), *shape)
+    """Returns the states in slots `[N]`, as `[N, *shape]`.
+
+    They must become an array of their own. If each reader looked into the pool, XLA would copy all of it to write a
+    slot meanwhile. A CPU's compiler drops the barrier and inlines a gather of one slot, so that one is read twice.
+    """
+    states = pool.at[slots.repeat(2) if len(slots) == 1 else slots].get(mode="clip")
+    return lax.optimization_barrier(states)[: len(slots)].reshape(len(slots), *shape)
 
 
 def write(pool: Array, slots: Array, states: Array) -> Array:
