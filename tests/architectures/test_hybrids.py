@@ -108,7 +108,9 @@ def test_prompt_logprobs(cramped, module, rounding):
 @pytest.mark.parametrize(
     ("model_type", "devices"), [("kimi_linear", 4), ("granitemoehybrid", 3), ("mamba", 3), ("bloom", 3)]
 )
-def test_sharded_also_where_the_heads_do_not_divide(accelerate, rounding, model_type, devices):
+def test_sharded_also_where_the_heads_do_not_divide(accelerate, runtime, rounding, model_type, devices):
+    if runtime != "jax" and devices == 3:
+        pytest.skip("torch_xla takes only a number of devices that divides its own")
     module = reference(model_type)
     model = accelerate(module, tensor_parallel=devices, max_step_tokens=4)
     assert logit_error(model, module, lengths=(5, 7), steps=2) < rounding

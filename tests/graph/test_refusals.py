@@ -25,3 +25,8 @@ from tests.models import small_config
 def test_a_refusal_names_the_kind_of_model_and_what_to_do(model_type, reason):
     with pytest.raises(UnsupportedError, match=f"cannot be run correctly: .*{reason}.*Run it with transformers"):
         capture(skeleton.from_config(small_config(model_type), torch.float32))
+
+
+def test_an_encoder_whose_decoder_form_runs_is_still_refused():
+    with pytest.raises(UnsupportedError, match="an encoder like BERT"):
+        capture(skeleton.from_config(small_config("roformer", is_decoder=False), torch.float32))

@@ -69,7 +69,7 @@ def _idle_programs(limits: Limits) -> Any:
         pass
 
     return SimpleNamespace(
-        stages=SimpleNamespace(limits=limits, width=limits.vocab_size),
+        stages=SimpleNamespace(limits=limits, width=limits.vocab_size, has_pages=True),
         runtime=SimpleNamespace(start_read=nothing, read=np.asarray),
         arrays={"drawn": np.full((MAX_REPEATS, limits.max_batch_size), limits.vocab_size - 1, np.int32)},
         compile=nothing,
