@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise, starmap
-from math import prod
 
 import numpy as np
 import torch
@@ -19,12 +18,11 @@ import torch
 from optimum_tpu.graph import axes, splits
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.ops import ELEMENTWISE, EXPERTS, Op
+from optimum_tpu.graph.ops import EXPERTS, Op
+from optimum_tpu.graph.passes.blocks import Blocks
 from optimum_tpu.graph.recurrent import History
 from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Part, Split
 from optimum_tpu.graph.tensors import TensorType
-
-_STAYS_INSIDE_A_BLOCK = ELEMENTWISE | {Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.CAT}
 
 
 class _Unused:
@@ -102,30 +100,7 @@ class _Planner:
     def __init__(self, graph: Graph, devices: int) -> None:
         self.graph = graph
         self.devices = devices
-        self.shares = {node: node.settings.share(devices) for node in graph.find(Op.MIX)}
-        self.inside = self._inside_blocks()
-
-    def _inside_blocks(self) -> dict[Node, Node | None]:
-        """Finds the nodes between a widening product or a split mixing layer, and the product that closes its block.
-
-        Each is mapped to the mixing layer whose heads it is made of, if there is one.
-        """
-        inside: dict[Node, Node | None] = {}
-        for node in self.graph.body:
-            if node.op is Op.MIX and self.shares[node].result:
-                inside[node] = node
-            elif node.op is Op.LINEAR and node.dynamic and node.input("x") not in inside:
-                inside[node] = None
-            elif isinstance(node.settings, History):
-                if node.input("x") in inside:
-                    inside[node] = inside[node.input("x")]
-            elif node.op in _STAYS_INSIDE_A_BLOCK:
-                varying = [x for x in node.inputs if x.dynamic]
-                large = varying if node.op is Op.CAT else [x for x in varying if prod(x.shape) >= prod(node.shape)]
-                mix = next(filter(None, map(inside.get, large)), None)
-                if mix or (large and all(x in inside for x in large)):
-                    inside[node] = mix
-        return inside
+        self.blocks = Blocks(graph, devices)
 
     def plan(self, output: Split) -> dict[Node, list[_Recipe]]:
         """Chooses each node's recipes, from the output backwards."""
@@ -147,18 +122,18 @@ class _Planner:
             return self._history(node, parts)
         if node.op is Op.MIX:
             return [self._mix(node)]
-        if node.op is Op.SUM and (heads := self._own_heads(node.input("x"))) and heads.dim == node.dim:
+        if node.op is Op.SUM and (heads := self.blocks.own_heads(node.input("x"))) and heads.dim == node.dim:
             return [self._closing_sum(node, heads)]
         if node.op in EXPERTS:
             return self._experts(node, parts)
         if whole_is_wanted and self._is_embedding(node):
             return [self._embedding(node)]
         if whole_is_wanted and node.op is Op.LINEAR and not node.input("weight").dynamic:
-            if node.input("x") in self.inside:
+            if node.input("x") in self.blocks:
                 return [self._closing_linear(node)]
             if not _is_narrow(node.input("weight")):
                 parts = [Split.of(node.ndim - 1, splits.evenly(node.shape[-1], self.devices))]
-        elif whole_is_wanted and (heads := self._own_heads(node)):
+        elif whole_is_wanted and (heads := self.blocks.own_heads(node)):
             parts = [heads]  # gathered here, or all that it is made of would be computed whole
         recipes = [recipe for part in parts if part and (recipe := self._part(node, part))]
         return recipes if len(recipes) == len(parts) else [self._whole(node)]
@@ -207,17 +182,6 @@ class _Planner:
         edges = pairwise([0, *accumulate(run.size for run in runs)])
         return [_Recipe(run, [channels], partial(build, *edge)) for run, edge in zip(runs, edges)]
 
-    def _own_heads(self, node: Node) -> Split | None:
-        """Returns each device's part of a node that holds a split mixing layer's heads, apart or end to end."""
-        if not (mix := self.inside.get(node)) or not (heads := self.shares[mix].result):
-            return None
-        if node.token_dim != node.ndim - 1 and node.shape[-1] == prod(mix.shape):
-            return Split.of(node.ndim - 1, self._hidden_units(node))
-        extra_dims = node.ndim - mix.ndim  # such as the batch's
-        if node.token_dim == extra_dims and node.shape[extra_dims:] == mix.shape:
-            return Split(heads.dim + extra_dims, heads.table)
-        return None
-
     def _closing_sum(self, node: Node, heads: Split) -> _Recipe:
         """Adds up each device's own heads first, so that a norm over all heads exchanges one number for a token."""
 
@@ -228,28 +192,19 @@ class _Planner:
         return _Recipe(None, [heads], build)
 
     def _mix(self, node: Node) -> _Recipe:
-        share = self.shares[node]
+        share = self.blocks.shares[node]
         type = _type_of(node, share.result)
         return _Recipe(share.result, list(share.inputs), lambda *inputs: Node(Op.MIX, inputs, type, share.layer))
 
     def _closing_linear(self, node: Node) -> _Recipe:
         x = node.input("x")
-        indices = self._hidden_units(x)
+        indices = self.blocks.hidden_units(x)
 
         def build(x: Node, weight: Node) -> Node:
             partial_sums = node.replacing(x=x, weight=_zeroed(weight, splits.first_occurrences(indices)))
             return b.all_reduce(partial_sums, self.devices)
 
         return _Recipe(None, [Split.of(x.ndim - 1, indices), Split.of(1, indices)], build)
-
-    def _hidden_units(self, x: Node) -> np.ndarray:
-        """Returns each device's indices of the last dimension of `x`: those of its own heads, if `x` has heads."""
-        width = x.shape[-1]
-        if (mix := self.inside[x]) and (heads := self.shares[mix].result):
-            head_size, rest = divmod(width, mix.shape[heads.dim])
-            if not rest:
-                return (heads.indices[..., None] * head_size + np.arange(head_size)).reshape(self.devices, -1)
-        return splits.evenly(width, self.devices)
 
     def _is_embedding(self, node: Node) -> bool:
         if node.op is not Op.TAKE or node.dim != 0:
