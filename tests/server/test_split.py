@@ -1,12 +1,13 @@
 """Two front ends in processes of their own, on the engine in the tests' process, act as one server."""
 
 import socket
+import threading
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.server.launch import in_background, make_server
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.grammar import GrammarCompiler
@@ -133,3 +134,11 @@ def test_a_front_end_loads_no_runtime(split):
 def test_a_second_server_cannot_share_the_port(split, http_processes):
     with pytest.raises(InvalidInputError, match="cannot listen"):
         make_server(Settings(port=int(split.url.rpartition(":")[2]), http_processes=http_processes))
+
+
+def test_a_tokenizer_that_cannot_be_copied_is_refused_with_the_way_out(loaded):
+    tokenizer = byte_tokenizer()
+    tokenizer.lock = threading.Lock()
+    server = in_background(Settings(port=0, http_processes=1), TextModel(loaded, Tokenizer(tokenizer)))
+    with pytest.raises(UnsupportedError, match="--http-processes 0"), server:
+        pass

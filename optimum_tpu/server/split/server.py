@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import FrameType
 
-from optimum_tpu.errors import DeviceError
+from optimum_tpu.errors import DeviceError, UnsupportedError, first_line
 from optimum_tpu.server.hub import LocalHub
 from optimum_tpu.server.listening import listen, url_of
 from optimum_tpu.server.model import ModelInfo
@@ -72,7 +72,13 @@ class SplitServer:
         return int(self._has_failed)
 
     def announce(self, info: ModelInfo) -> None:
-        self._announcement.set_result(Announce(pickle.dumps(info)))
+        try:
+            pickled = pickle.dumps(info)
+        except Exception as error:  # a tokenizer with code of its own can hold anything
+            raise UnsupportedError(
+                f"the tokenizer cannot be copied to another process ({first_line(error)}): use --http-processes 0"
+            ) from error
+        self._announcement.set_result(Announce(pickled))
 
     def open(self, model: TextModel) -> None:
         self._grammars = model.grammars
