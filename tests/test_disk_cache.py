@@ -70,6 +70,7 @@ def flip_a_bit(content):
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damage", [cut_short, flip_a_bit])
 def test_a_second_start_does_no_work_and_damaged_entries_are_mended_once(start, tmp_path, caplog, damage):
     assert start() == {"capture", "compile"}

@@ -103,6 +103,7 @@ def test_from_model_keeps_edits_and_leaves_the_module_as_it_was(accelerate):
     assert logit_error(model, frozen) < 1e-5
 
 
+@pytest.mark.long
 def test_random_weights_follow_the_seed_and_not_the_devices(runtime, need_devices):
     need_devices(4)
 
@@ -118,6 +119,7 @@ def test_random_weights_follow_the_seed_and_not_the_devices(runtime, need_device
     assert whole.std() == pytest.approx(0.02 * 64**0.5, rel=0.1) and not torch.allclose(logits(1, 1), whole)
 
 
+@pytest.mark.long
 def test_each_device_holds_its_share(accelerate, runtime):
     if runtime != "jax":
         pytest.skip("reads JAX's shards")

@@ -36,6 +36,7 @@ def test_a_well_known_type_is_verified_on_four_devices(model_type):
     assert outcome.verdict == "verified", outcome.note
 
 
+@pytest.mark.long
 def test_a_fault_in_the_repeats_of_a_decode_step_is_seen(monkeypatch):
     repeated = stages.repeated
 
@@ -47,6 +48,7 @@ def test_a_fault_in_the_repeats_of_a_decode_step_is_seen(monkeypatch):
     assert outcome.verdict == "wrong" and outcome.note.endswith("in decode")
 
 
+@pytest.mark.long
 def test_a_recurrent_state_that_is_not_updated_in_its_own_slot_is_seen(monkeypatch):
     apply = RecurrenceMixer.apply
 

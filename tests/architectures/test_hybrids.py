@@ -106,7 +106,8 @@ def test_prompt_logprobs(cramped, module, rounding):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "devices"), [("kimi_linear", 4), ("granitemoehybrid", 3), ("mamba", 3), ("bloom", 3)]
+    ("model_type", "devices"),
+    [("kimi_linear", 4), *(pytest.param(x, 3, marks=pytest.mark.long) for x in ("granitemoehybrid", "mamba", "bloom"))],
 )
 def test_sharded_also_where_the_heads_do_not_divide(accelerate, runtime, rounding, model_type, devices):
     if runtime != "jax" and devices == 3:
@@ -116,6 +117,7 @@ def test_sharded_also_where_the_heads_do_not_divide(accelerate, runtime, roundin
     assert logit_error(model, module, lengths=(5, 7), steps=2) < rounding
 
 
+@pytest.mark.long
 def test_int8_equals_transformers_on_rounded_projections(accelerate, rounding):
     module = reference("qwen3_5_text")
     model = accelerate(module, tensor_parallel=2, quantize="int8", max_step_tokens=4)

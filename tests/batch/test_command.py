@@ -29,6 +29,7 @@ def test_several_files_make_one_output_and_a_bad_row_shows_in_the_status(command
     assert command(line)[0] == 3 and results(Path("new/out.jsonl")) == written
 
 
+@pytest.mark.long
 def test_a_finished_job_loads_no_model(command, loads):
     assert command(JOB)[0] == 0
     before = Path("out.jsonl").read_bytes()

@@ -20,6 +20,7 @@ def skeleton_of(model_type):
     return skeleton.from_config(small_config(model_type), torch.float32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [

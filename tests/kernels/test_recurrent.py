@@ -73,7 +73,9 @@ def random_step(random, done, lengths, tokens):
     return dict(sorted(spans.items(), key=lambda item: np.ptp(item[1]))) if random.random() < 0.7 else spans
 
 
-@pytest.mark.parametrize(("platform", "tokens"), [("cpu", 1), ("cpu", 100), ("tpu", 300)])
+@pytest.mark.parametrize(
+    ("platform", "tokens"), [("cpu", 1), ("cpu", 100), pytest.param("tpu", 300, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_any_packing_gives_each_sequence_its_own_results_and_leaves_other_slots_alone(case, platform, tokens):
     random = np.random.default_rng(0)

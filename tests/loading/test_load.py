@@ -195,6 +195,7 @@ def test_experts_saved_one_by_one_are_merged_and_none_may_be_missing(load, tmp_p
         load(tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3"])
 def test_only_the_text_model_of_a_multimodal_checkpoint_is_read(load, tmp_path, model_type, monkeypatch):
     tower = {"vision_config": small_config("gemma4_vision")} if model_type == "gemma4" else {}  # it has none by default

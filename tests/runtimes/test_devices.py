@@ -118,6 +118,7 @@ def run_doctor(capsys):
     return status, [line.split(None, 2) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.long
 def test_doctor_passes_on_a_sound_machine(capsys):
     status, lines = run_doctor(capsys)
     assert status == 0 and {topic for _, topic, _ in lines} == {"versions", "TPU", "cache", "devices", "kernels"}

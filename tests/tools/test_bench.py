@@ -78,6 +78,7 @@ def test_a_profile_shares_out_the_time_among_the_kernels_that_ran(model, runtime
         profile(lambda: None)
 
 
+@pytest.mark.long
 def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
     workloads = {"one": RequestSet.uniform(2, prompt=3, output=5)}
     rates = Peer(["eager"], seconds=1e-9).measure(lambda _: llama, "cpu", torch.float32, workloads)
@@ -85,6 +86,7 @@ def test_a_peer_that_runs_out_of_time_is_given_as_a_bound(llama):
     assert rates == {"one": dict.fromkeys(labels, 10 / 1e-9)}
 
 
+@pytest.mark.long
 def test_a_peer_runs_a_workloads_own_arguments(llama, monkeypatch):
     generate, calls = llama.generate, []
     monkeypatch.setattr(llama, "generate", lambda *ids, **given: calls.append(given) or generate(*ids, **given))
