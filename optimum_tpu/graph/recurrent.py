@@ -7,6 +7,7 @@ import torch
 from optimum_tpu.graph import splits
 from optimum_tpu.graph.mixing import LayerShare, MixingLayer
 from optimum_tpu.graph.splits import Split
+from optimum_tpu.graph.tensors import dtype_name
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Recurrence(MixingLayer):
         S = S + outer(k, u)
         y = q @ S
 
-    It takes q and k `[T, key_heads, key_size]`, v `[T, heads, value_size]`, log_decay `[T, heads, 1 or key_size]` and
+    It takes q and k `[T, key_heads, key_size]`, v `[T, heads, value_size]`, log_decay `[T, heads, decay_size]` and
     beta `[T, heads, 1]`, all in float32. That covers the gated delta rule, Kimi's KDA and Mamba 2.
     """
 
@@ -47,6 +48,7 @@ class Recurrence(MixingLayer):
     key_heads: int  # each serves a run of the heads
     key_size: int
     value_size: int
+    decay_size: int  # 1, or `key_size` where each row of S decays at its own rate
     delta_rule: bool
     dtype: torch.dtype  # of the model, which says how exact the products must be
 
@@ -60,6 +62,10 @@ class Recurrence(MixingLayer):
         values, keys = (Split.of(1, indices) for indices in splits.heads(self.heads, self.key_heads, devices))
         parts = tuple(keys if name in ("q", "k") else values for name in self.input_names)
         return LayerShare(replace(self, heads=values.size, key_heads=keys.size), parts, values)
+
+    def __str__(self) -> str:
+        kind = "delta rule" if self.delta_rule else "recurrence"
+        return f"{kind} ({self.heads} heads of {self.key_size} × {self.value_size}, {dtype_name(self.dtype)})"
 
 
 @dataclass(frozen=True)

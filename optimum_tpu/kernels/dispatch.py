@@ -1,6 +1,6 @@
 """Chooses each layer's kernel. Kernels are written in JAX, which torch_xla also uses to trace them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import singledispatch
 from importlib import import_module
 from types import ModuleType
@@ -33,8 +33,14 @@ def mixers(layer: MixingLayer, target: Target) -> Iterable[Mixer]:
 
 mixers.register(Attention, attention_mixers)
 mixers.register(History, lambda layer, target: [HistoryMixer(target)])
-mixers.register(Recurrence, lambda layer, target: [RecurrenceMixer(target)])
 mixers.register(SelectiveScan, lambda layer, target: [SelectiveScanMixer()])
+
+
+@mixers.register
+def _recurrence_mixers(layer: Recurrence, target: Target) -> Iterator[Mixer]:
+    if layer.tuned and target.platform == "gpu":
+        yield import_module(f"{__package__}.recurrent.gpu").GpuRecurrence()  # a JAX may lack this back end of Pallas
+    yield RecurrenceMixer(target)
 
 
 def mixer_of(layer: MixingLayer, target: Target) -> Mixer:

@@ -22,6 +22,7 @@ from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
 from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.state import Arrays, StateOf, real_tokens
+from optimum_tpu.graph.recurrent import Recurrence
 from optimum_tpu.graph.settings import Experts
 from optimum_tpu.graph.tensors import TensorType
 
@@ -29,6 +30,7 @@ Values = dict[Node, Tensor]  # for some of a graph's inputs
 _DOCUMENT_TOKENS = 4400  # several blocks of keys, more than the common windows, and no whole number of pages
 _SCORE_DEVIATION = 3.0  # which lets a few keys decide each result, so that one wrong key shows
 _POOL_NUMBERS = 2**20
+_PREFIX_TOKENS = 1024  # in the step that leaves the states from which a recurrence's trial goes on
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,8 @@ def _attention(layer: Attention, limits: Limits, state_of: StateOf) -> Compariso
         sequences = min(tokens, limits.max_batch_size)
         shapes = Batch.shapes(tokens, sequences, limits.pages_per_sequence)
         batch = Batch(*(b.placeholder("", shape, torch.int32) for shape in shapes))
-        is_real = b.reshape(real_tokens(batch), (tokens, 1, 1))
-        wanted = b.take(expected, 0, batch.positions)
-        result = b.where(is_real, attend(layer, batch), wanted, layer.dtype)  # padding may come out as anything
         steps = [describe(spans, tokens) for spans in _awkward_steps(tokens, sequences, length, document.random)]
-        return Trial(_error(result, wanted, expected), [dict(zip(batch, map(torch.from_numpy, x))) for x in steps])
+        return _trial_of_steps(attend(layer, batch), expected, batch, steps)
 
     trials = [trial(tokens) for tokens in _step_sizes(limits)]
     return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
@@ -128,17 +127,84 @@ def _mix(layer: Attention, inputs: tuple[Node, ...], cache: Arrays, batch: Batch
     return b.mix_with_state(layer, inputs, inputs[0].type.resized(2, layer.value_size), cache, batch)
 
 
-def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.Generator) -> list[Spans]:
-    """Returns a step of decodes, one of a single prompt, and one with both and some padding."""
+def _trial_of_steps(result: Node, expected: Node, batch: Batch, steps: list[Batch]) -> Trial:
+    """Compares each token's result with the expected one at its position. Padding may come out as anything."""
+    is_real = b.reshape(real_tokens(batch), (result.shape[0], 1, 1))
+    wanted = b.take(expected, 0, batch.positions)
+    error = _error(b.where(is_real, result, wanted, result.dtype), wanted, expected)
+    return Trial(error, [dict(zip(batch, map(torch.from_numpy, step))) for step in steps])
+
+
+def _awkward_sizes(tokens: int, sequences: int) -> list[list[int]]:
+    """Returns the chunks of a step of decodes, of one with a single prompt, and of one with both and some padding."""
     mixed = [1] * (sequences // 2) + [max(1, tokens // 3), max(1, tokens // 8)]
+    return [[1] * sequences, [tokens], mixed[:sequences]]
+
+
+def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.Generator) -> list[Spans]:
+    """Puts those chunks at random places of a document, with one at its start and one at its end."""
     steps = []
-    for sizes in ([1] * sequences, [tokens], mixed[:sequences]):
+    for sizes in _awkward_sizes(tokens, sequences):
         sizes = [min(size, length) for size in sizes]
         starts = [int(random.integers(length - size + 1)) for size in sizes]
         starts[-1] = 0
         starts[0] = length - sizes[0]
         steps.append([(start, start + size) for start, size in zip(starts, sizes)])
     return steps
+
+
+@comparison.register
+def _recurrence(layer: Recurrence, limits: Limits, state_of: StateOf) -> Comparison:
+    """A state cannot be taken up at any position. So a trial first runs prefixes of the document, and then goes on."""
+    document = _Document()
+    length = _PREFIX_TOKENS + limits.token_buckets[-1]
+    keys = (length, layer.key_heads, layer.key_size)
+    rates = np.geomspace(1e-3, 1, layer.heads)[:, None]  # from heads that remember the whole document to forgetful ones
+    inputs = {
+        "q": document.normal(keys, torch.float32),
+        "k": document.normal(keys, torch.float32, layer.key_size**-0.5),
+        "v": document.normal((length, layer.heads, layer.value_size), torch.float32),
+        "log_decay": document.given(-rates * document.random.random((length, 1, layer.decay_size)), torch.float32),
+        "beta": document.given(document.random.random((length, layer.heads, 1)), torch.float32),
+    }
+
+    def describe(spans: Spans, tokens: int, sequences: int) -> Batch:
+        """Gives sequence i slot i. The slot after those holds zeros."""
+        batch = Batch.of(spans, tokens, np.zeros((sequences, 1), np.int32), page_size=length, pages=1)
+        batch.write_slots[:] = sequences + 1
+        for slot, (start, _) in enumerate(spans):
+            batch.read_slots[slot] = slot if start else sequences
+            batch.write_slots[slot] = slot
+        return batch
+
+    def run(layer: Recurrence, *batches: Batch) -> Node:
+        """Runs steps on one pool, which starts with NaN in its slots, and returns the last step's result."""
+        (spec,) = state_of(layer).arrays
+        (sequences,) = batches[0].lengths.shape
+        first_values = document.given(np.array([nan] * sequences + [0]).reshape(-1, 1, 1), spec.dtype)
+        state: Arrays = (b.expand(first_values, (sequences + 1, *spec.shape)),)
+        for batch in batches:
+            tokens = {name: b.take(inputs[name], 0, batch.positions) for name in layer.input_names}
+            result, state = b.mix_with_state(layer, list(tokens.values()), tokens["v"].type, state, batch)
+        return result
+
+    reference = run(replace(layer, tuned=False), Batch(*map(document.given, describe([(0, length)], length, 1))))
+    expected = b.placeholder("expected", reference.shape, reference.dtype)
+
+    def trial(tokens: int) -> Trial:
+        sequences = min(tokens, limits.max_batch_size, _PREFIX_TOKENS)
+        prefixes = np.sort(document.random.integers(_PREFIX_TOKENS // sequences, size=sequences) + 1)
+        before = describe([(0, stop) for stop in prefixes], _PREFIX_TOKENS, sequences)
+        batch = Batch(*(b.placeholder("", shape, torch.int32) for shape in Batch.shapes(tokens, sequences, 1)))
+        result = run(layer, Batch(*map(document.given, before)), batch)
+        steps = [
+            describe([(start, start + size) for start, size in zip(prefixes, sizes)], tokens, sequences)
+            for sizes in _awkward_sizes(tokens, sequences)
+        ]
+        return _trial_of_steps(result, expected, batch, steps)
+
+    trials = [trial(tokens) for tokens in _step_sizes(limits)]
+    return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
 
 
 @comparison.register

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM
+from optimum_tpu.arithmetic import round_down
 from optimum_tpu.engine.request import Request
 from optimum_tpu.graph.ops import Op
 from tests.architectures.families import HYBRIDS
@@ -66,7 +67,8 @@ def test_a_prefix_hit_goes_on_from_the_state_of_that_very_prefix(cramped, module
         before = engine_of(cramped).stats().prefix_hit_tokens
         assert tokens_of(cramped, [Request(prefix + ending, 4)]) == [greedy(module, prefix + ending, 4)]
         hits.append(engine_of(cramped).stats().prefix_hit_tokens - before)
-    assert hits == [0, 16, 16]
+    shared = round_down(len(prefix), engine_of(cramped).limits.page_size)
+    assert hits == [0, shared, shared]
 
 
 def test_a_preempted_request_gives_its_slot_up_and_gets_its_state_back(cramped, module):
@@ -153,7 +155,8 @@ def test_random_weights_from_a_config_give_finite_logits(runtime, model_type):
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "kimi_linear", "nemotron_h", "jamba", "lfm2"])
 def test_after_4096_tokens_bfloat16_is_about_as_close_to_float32_as_transformers_own(accelerate, tmp_path, model_type):
     """The first 4,032 tokens run in chunks, and the last 64 one by one."""
-    reference(model_type, max_position_embeddings=8192).save_pretrained(tmp_path)
+    sizes = {"linear_key_head_dim": 32} if model_type == "qwen3_5_text" else {}  # that a GPU's kernels serve
+    reference(model_type, max_position_embeddings=8192, **sizes).save_pretrained(tmp_path)
     exact, rounded = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).requires_grad_(False)
         for dtype in (torch.float32, torch.bfloat16)

@@ -1,5 +1,8 @@
 """The recurrent mixers, on packed steps with NaN wherever nothing may be read, against their definitions in float64."""
 
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from optimum_tpu.graph.recurrent import History, Recurrence, SelectiveScan
 from optimum_tpu.kernels.dispatch import mixer_of
 from optimum_tpu.kernels.protocol import Target
 
-HEADS, KEY_HEADS, KEY, VALUE, CHANNELS = 4, 2, 8, 6, 5
+HEADS, KEY_HEADS, KEY, VALUE, CHANNELS = 4, 2, 16, 48, 5
 SEQUENCES, SLOTS = 12, 24
 RATE = -np.linspace(0.01, 4, KEY * CHANNELS).reshape(KEY, CHANNELS)
 
@@ -26,6 +29,7 @@ def recurrence(delta_rule, decay_size, decay_scale=0.2, one_key=False):
         k = k[:1].repeat(length, 0) if one_key else k
         k /= np.linalg.norm(k, axis=-1, keepdims=True)
         v = random.normal(size=(length, HEADS, VALUE))
+        q, k, v = (x.astype(jax.numpy.bfloat16).astype(float) for x in (q, k, v))  # as a 16-bit kernel takes them
         log_decay = -decay_scale * random.random((length, HEADS, decay_size)) ** 8
         beta = random.uniform(0.9 if one_key else 0, 2, (length, HEADS, 1))
         state, results = np.zeros((HEADS, KEY, VALUE)), []
@@ -36,7 +40,11 @@ def recurrence(delta_rule, decay_size, decay_scale=0.2, one_key=False):
             state += np.einsum("hk,hv->hkv", key, written)
             results.append(np.einsum("hk,hkv->hv", query, state))
         inputs = {"q": q, "k": k, "v": v, "log_decay": log_decay} | ({"beta": beta} if delta_rule else {})
-        return Recurrence(HEADS, KEY_HEADS, KEY, VALUE, delta_rule, torch.float32), inputs, np.stack(results)
+        return (
+            Recurrence(HEADS, KEY_HEADS, KEY, VALUE, decay_size, delta_rule, torch.float32),
+            inputs,
+            np.stack(results),
+        )
 
     return case
 
@@ -78,11 +86,36 @@ def random_step(random, done, lengths, tokens):
 )
 @pytest.mark.parametrize("case", CASES)
 def test_any_packing_gives_each_sequence_its_own_results_and_leaves_other_slots_alone(case, platform, tokens):
+    run_random_steps(case, tokens, lambda layer: mixer_of(layer, Target(platform, "")))
+
+
+@pytest.mark.parametrize(
+    ("case", "tokens", "dtype"),
+    [
+        ("gated delta rule", 1, torch.bfloat16),
+        ("gated delta rule", 100, torch.bfloat16),
+        ("one token over and over", 100, torch.bfloat16),
+        ("Mamba 2", 100, torch.bfloat16),
+        ("KDA that forgets at once", 100, torch.float32),
+    ],
+    ids=str,
+)
+def test_so_do_the_gpus_kernels(case, tokens, dtype):
+    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX is too new for a GPU")
+    from optimum_tpu.kernels.recurrent.gpu import GpuRecurrence
+
+    mixer = GpuRecurrence(interpret=jax.default_backend() != "gpu")
+    run_random_steps(case, tokens, lambda layer: mixer, dtype)
+
+
+def run_random_steps(case, tokens, mixer_for, dtype=None):
     random = np.random.default_rng(0)
     lengths = random.integers(1, max(8, 2 * tokens), SEQUENCES)
     layers, inputs, expected = zip(*(CASES[case](random, length) for length in lengths))
-    mixer = mixer_of(layers[0], Target(platform, ""))
-    (array,) = mixer.state(layers[0]).arrays
+    layer = replace(layers[0], dtype=dtype) if dtype else layers[0]
+    tolerance = 2e-2 if dtype == torch.bfloat16 and tokens > SEQUENCES else 1e-4
+    mixer = mixer_for(layer)
+    (array,) = mixer.state(layer).arrays
     pool = np.full((SLOTS + 1, *array.shape), np.nan, np.float32)
     pool[SLOTS] = 0
     done, slots = np.zeros(SEQUENCES, int), np.full(SEQUENCES, SLOTS)
@@ -96,16 +129,20 @@ def test_any_packing_gives_each_sequence_its_own_results_and_leaves_other_slots_
                 slots[sequence] = sequence + SEQUENCES * (slots[sequence] == sequence)
         batch.write_slots[:] = SLOTS + 1
         batch.write_slots[: len(running)] = slots[running]
+        for row, sequence in enumerate(running[: batch.decodes[0]]):
+            if done[sequence] + 1 == lengths[sequence]:  # as when it ends in the middle of a launch
+                batch.write_slots[row] = SLOTS + 1
+        written = batch.write_slots[batch.write_slots <= SLOTS]
 
         packed = {"rate": RATE} if case == "Mamba 1" else {}
         for name in inputs[0]:
             real = np.concatenate([inputs[i][name][start:stop] for i, (start, stop) in spans.items()])
             packed[name] = np.concatenate([real, np.full((tokens - len(real), *real.shape[1:]), np.nan)])
-        result, (after,) = mixer.apply(layers[0], packed, (pool,), batch)
+        result, (after,) = mixer.apply(layer, packed, (pool,), batch)
 
         wanted = np.concatenate([expected[i][start:stop] for i, (start, stop) in spans.items()])
-        np.testing.assert_allclose(result[: len(wanted)], wanted, atol=1e-4 * np.abs(wanted).max(), rtol=0)
-        np.testing.assert_array_equal(np.delete(after, slots[running], 0), np.delete(pool, slots[running], 0))
+        np.testing.assert_allclose(result[: len(wanted)], wanted, atol=tolerance * np.abs(wanted).max(), rtol=0)
+        np.testing.assert_array_equal(np.delete(after, written, 0), np.delete(pool, written, 0))
         pool = after
         done[running] = [stop for _, stop in spans.values()]
     assert (done == lengths).all()

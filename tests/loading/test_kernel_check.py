@@ -1,9 +1,14 @@
 """The check at load runs on the runtime under test. On a CPU it compares the portable path with itself."""
 
 import pytest
+import torch
 
+from optimum_tpu.engine.limits import Limits
 from optimum_tpu.graph.layers import kernel_layers
+from optimum_tpu.graph.recurrent import Recurrence
+from optimum_tpu.kernels import dispatch
 from optimum_tpu.loading import kernel_check
+from optimum_tpu.runtimes import open_runtime
 from tests.models import reference
 
 
@@ -14,3 +19,26 @@ def test_attention_and_experts_pass(accelerate, devices):
     layers = kernel_layers(blueprint.parts.layers)
     problems = kernel_check._try(layers, blueprint.runtime, blueprint.limits, gather=lambda value: [value])
     assert list(problems.values()) == [None] * 3
+
+
+def forgets_its_state(apply):
+    return lambda self, layer, inputs, state, batch: apply(self, layer, inputs, (state[0].at[:].set(0),), batch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", [None, forgets_its_state], ids=["as it is", "with a fault"])
+def test_the_gpus_recurrence_is_tried(runtime, monkeypatch, fault):
+    if runtime != "jax":
+        pytest.skip("torch_xla has no GPU")
+    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX is too new for a GPU")
+    from optimum_tpu.kernels.recurrent.gpu import GpuRecurrence
+
+    devices, portable = open_runtime("jax", 1), dispatch.mixer_of
+    kernel = GpuRecurrence(interpret=devices.platform != "gpu")
+    monkeypatch.setattr(dispatch, "mixer_of", lambda layer, target: kernel if layer.tuned else portable(layer, target))
+    if fault:
+        monkeypatch.setattr(GpuRecurrence, "apply", fault(GpuRecurrence.apply))
+    layer = Recurrence(2, 1, 32, 32, decay_size=1, delta_rule=True, dtype=torch.bfloat16)
+    limits = Limits(1, max_total_tokens=256, max_batch_size=4, max_step_tokens=128, page_size=16, pages=16)
+    (problem,) = kernel_check._try([layer], devices, limits, gather=lambda value: [value]).values()
+    assert problem.text.startswith("differs") if fault else problem is None

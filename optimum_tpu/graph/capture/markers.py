@@ -140,6 +140,7 @@ def _recurrence(
         key_heads=k.shape[1],
         key_size=k.shape[2],
         value_size=v.shape[2],
+        decay_size=log_decay.shape[2],
         delta_rule=beta is not None,
         dtype=dtype,
     )

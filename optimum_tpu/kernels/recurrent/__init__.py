@@ -1,1 +1,1 @@
-"""The layers that keep one state for each sequence, in plain XLA."""
+"""The layers that keep one state for each sequence."""

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 Product = Callable[[Array, Array], Array]
-_LEAST_LOG_DECAY = -40.0  # it forgets as well as any lower one, which would cost the running sum its digits
+CHUNK_TOKENS = 64
+LEAST_LOG_DECAY = -40.0  # it forgets as well as any lower one, which would cost the running sum its digits
 
 
 def advance(
@@ -24,7 +25,7 @@ def advance(
     The inputs are `[chunks, ..., tokens, size]`, with a power of two of tokens. The dimensions between broadcast.
     """
     product = partial(jnp.matmul, precision=precision)
-    decay = jnp.maximum(log_decay, _LEAST_LOG_DECAY).cumsum(-2)  # from the chunk's start to each token
+    decay = jnp.maximum(log_decay, LEAST_LOG_DECAY).cumsum(-2)  # from the chunk's start to each token
     whole_decay = decay[..., -1:, :]
     k_at_end = (k * jnp.exp(whole_decay - decay)).mT
 
@@ -32,7 +33,7 @@ def advance(
     # have answered its key. That is a triangular system, whose solution is `v - k_at_start @ state`.
     k_at_start = None
     if beta is not None:
-        inverse = _inverse_of_one_plus(beta * _earlier_scores(k, k, decay, product), product)
+        inverse = inverse_of_one_plus(beta * _earlier_scores(k, k, decay, product), product)
         k_at_start = product(inverse, beta * k * jnp.exp(decay))
         v = product(inverse, beta * v)
 
@@ -48,16 +49,16 @@ def advance(
     return state, from_state + from_earlier_tokens + from_itself
 
 
-def _halves(tokens: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _halves(tokens: int) -> Iterator[tuple[int, Array]]:
     """Cuts the tokens into blocks of 2, then of 4, and so on. Each pair of tokens is in different halves of one block.
 
-    Yields the first token of the later half of each token's block, and a mask `[later token, earlier token]` of pairs.
+    Yields the length of a half, and a mask `[later token, earlier token]` of those pairs.
     """
-    index = np.arange(tokens)
-    for half in (2**level for level in range(tokens.bit_length() - 1)):
-        middle = index - index % (2 * half) + half
-        is_later = index >= middle
-        yield middle, (middle[:, None] == middle) & is_later[:, None] & ~is_later
+    later = jnp.arange(tokens)[:, None]
+    earlier = jnp.arange(tokens)[None]
+    for level in range(tokens.bit_length() - 1):
+        first_differ_at_level = (later ^ earlier) >> level == 1
+        yield 2**level, first_differ_at_level & (later > earlier)
 
 
 def _earlier_scores(x: Array, k: Array, decay: Array, product: Product) -> Array:
@@ -69,15 +70,17 @@ def _earlier_scores(x: Array, k: Array, decay: Array, product: Product) -> Array
 
     # A decay for each channel must go into the factors. It is split at a token between the two.
     scores = jnp.zeros(())
-    for middle, pairs in _halves(tokens):
-        direction = np.where(np.arange(tokens) >= middle, 1, -1)[:, None]
+    index = np.arange(tokens)
+    for half, pairs in _halves(tokens):
+        middle = index - index % (2 * half) + half  # the first token of the later half of each token's block
+        direction = np.where(index >= middle, 1, -1)[:, None]
         to_middle = jnp.exp(direction * (decay - decay[..., middle, :]))
         scores = jnp.where(pairs, product(x * to_middle, (k * to_middle).mT), scores)
     return scores
 
 
-def _inverse_of_one_plus(lower: Array, product: Product) -> Array:
-    """Inverts the identity plus a strictly lower triangular matrix, by doubling the blocks on the diagonal.
+def inverse_of_one_plus(lower: Array, product: Product) -> Array:
+    """Inverts the identity plus what lies below the diagonal of `lower`, by doubling the blocks on the diagonal.
 
     The series of the matrix's powers takes as many products, but loses every digit where a token repeats.
     """

@@ -16,9 +16,9 @@ from optimum_tpu.graph.recurrent import Recurrence
 from optimum_tpu.graph.state import StateSpec
 from optimum_tpu.kernels.protocol import State, Target
 from optimum_tpu.kernels.recurrent import chunks, slots, stepping
+from optimum_tpu.kernels.recurrent.chunks import CHUNK_TOKENS
 from optimum_tpu.kernels.recurrent.stepping import Tokens
 
-_CHUNK_TOKENS = 64
 _TILE_TOKENS = 256  # of one prompt, whose chunks an accelerator prepares side by side. A shorter prompt costs as much.
 
 
@@ -35,7 +35,7 @@ class RecurrenceMixer:
         return slots.spec(_state_shape(layer), torch.float32)
 
     def apply(self, layer: Recurrence, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:
-        largest_tile = _CHUNK_TOKENS if self.target.platform == "cpu" else _TILE_TOKENS
+        largest_tile = CHUNK_TOKENS if self.target.platform == "cpu" else _TILE_TOKENS
         tile_tokens = min(largest_tile, next_power_of_two(len(batch.positions)))
         result, pool = _recurrence(dict(inputs), *state, batch, layer, tile_tokens)
         return result, (pool,)
@@ -51,12 +51,12 @@ def _recurrence(inputs: Tokens, pool: Array, batch: Batch, layer: Recurrence, ti
     grouped = {name: x.reshape(len(x), layer.key_heads, -1, x.shape[2]) for name, x in inputs.items()}
     # HIGH is three passes in bfloat16 on a TPU, and TF32 on a GPU: either is finer than a 16-bit model's inputs.
     precision = lax.Precision.HIGHEST if layer.dtype == torch.float32 else lax.Precision.HIGH
-    rule = stepping.Rule(_state_shape(layer), _one_token, partial(_one_tile, precision=precision), tile_tokens)
+    rule = stepping.Rule(_state_shape(layer), one_token, partial(_one_tile, precision=precision), tile_tokens)
     result, pool = stepping.run(rule, grouped, pool, batch)
     return result.reshape(inputs["v"].shape), pool
 
 
-def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
+def one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
     """Updates the state. The result comes from the old state, so that one pass over it answers both q and k."""
     q, k, written = token["q"], token["k"], token["v"]
     decay = jnp.exp(token["log_decay"])
@@ -72,7 +72,7 @@ def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
 
 def _one_tile(state: Array, tile: Tokens, precision: lax.Precision) -> tuple[Array, Array]:
     def in_chunks(x: Array) -> Array:
-        return jnp.moveaxis(x.reshape(-1, min(len(x), _CHUNK_TOKENS), *x.shape[1:]), 1, -2)
+        return jnp.moveaxis(x.reshape(-1, min(len(x), CHUNK_TOKENS), *x.shape[1:]), 1, -2)
 
     x = jax.tree.map(in_chunks, tile)
     state, result = chunks.advance(state, x["q"], x["k"], x["v"], x["log_decay"], x.get("beta"), precision)

@@ -2,6 +2,7 @@
 
 from math import gcd, prod
 
+import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
@@ -30,4 +31,7 @@ def read(pool: Array, slots: Array, shape: Shape) -> Array:
 
 def write(pool: Array, slots: Array, states: Array) -> Array:
     """Puts states `[N, ...]` into slots `[N]`, and drops those whose slot is past the last one."""
-    return pool.at[slots].set(states.reshape(len(slots), *pool.shape[1:]).astype(pool.dtype), mode="drop")
+    # A GPU scatters four times as fast to unique indices, so the dropped ones must differ too.
+    slots = jnp.where(slots < len(pool), slots, len(pool) + jnp.arange(len(slots)))
+    states = states.reshape(len(slots), *pool.shape[1:]).astype(pool.dtype)
+    return pool.at[slots].set(states, mode="drop", unique_indices=True)
