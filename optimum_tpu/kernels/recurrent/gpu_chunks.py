@@ -81,7 +81,7 @@ def _fine_product(x: Array, y: Array) -> Array:
 def _prepare(inputs: dict[str, Any], work: Any, prepared: dict[str, Any]) -> None:
     """Writes how each token of a chunk reads the earlier ones, and under the delta rule, how it undoes them."""
     head = pl.program_id(0)
-    _, first, count = (work[i, pl.program_id(1)] for i in range(3))
+    first, count = (work[row, pl.program_id(1)] for row in (1, 2))
 
     @pl.when(count > 0)
     def _() -> None:
@@ -121,7 +121,7 @@ def _carry(*refs: Any, columns: int) -> None:
         return jnp.exp(whole_decay) * state + _product(k.T, written * jnp.exp(whole_decay - decay))
 
     @pl.loop(decodes[0], count[0])
-    def _(sequence: Array) -> None:
+    def each_prompt(sequence: Array) -> None:
         start = starts[sequence]
         stop = starts[sequence + 1]
         state = states[read_slots[sequence], head, :, own_columns]
