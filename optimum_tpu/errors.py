@@ -21,6 +21,10 @@ class DeviceError(OptimumTPUError, RuntimeError):
     """The devices cannot be opened, are too small, or failed."""
 
 
+class ContextLengthError(InvalidInputError):
+    """The prompt, or the prompt with its reply, is longer than allowed."""
+
+
 def first_line(error: BaseException) -> str:
     """Returns the start of a library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]

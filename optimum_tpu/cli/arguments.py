@@ -1,6 +1,7 @@
 """The flags that several commands share: those that load a model, and those that choose tokens."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from optimum_tpu.options import OPTIONS_WITH_FLAGS, LoadOptions, flag_of
@@ -25,6 +26,21 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
 def load_options(args: argparse.Namespace) -> LoadOptions:
     """Returns the options that the flags of `add_load_arguments` gave."""
     return LoadOptions(**{option.name: getattr(args, option.name) for option in OPTIONS_WITH_FLAGS})
+
+
+def add_template_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds `--chat-template`, whose value becomes the file's text."""
+    help = "a Jinja file to use in place of the checkpoint's chat template"
+    parser.add_argument("--chat-template", type=_template_text, metavar="FILE", help=help)
+
+
+def _template_text(name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{name} is not UTF-8: save it as that") from None
 
 
 def positive(text: str) -> int:

@@ -8,13 +8,13 @@ import signal
 import sys
 from dataclasses import fields
 
-from optimum_tpu.cli.arguments import add_load_arguments, load_options, positive
+from optimum_tpu.cli.arguments import add_load_arguments, add_template_argument, load_options, positive
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.server import logs
 from optimum_tpu.server.settings import Settings, default_http_processes
 
 _LIMITS = [option for option in fields(Settings) if option.metadata]
-_SWITCHES = ("trust_remote_code", "json_output", "skip_warmup")
+_SWITCHES = ("trust_remote_code", "json_output", "skip_warmup", "allow_special_tokens")
 _NAMED_LIKE_THEIR_VARIABLES = (
     *"model_id revision dtype quantize max_total_tokens max_batch_size api_key log_level http_processes".split(),
     *_SWITCHES,
@@ -27,6 +27,7 @@ _VARIABLES = {
     "max_step_tokens": ["MAX_BATCH_PREFILL_TOKENS"],
     "cache_tokens": ["MAX_BATCH_TOTAL_TOKENS"],
     "max_input_tokens": ["MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"],
+    "chat_template": ["CHAT_TEMPLATE"],
     "port": ["AIP_HTTP_PORT", "PORT"],
 }
 # TGI's other flags. The first kind only tunes TGI; to ignore one of the second would change what clients get.
@@ -55,6 +56,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_load_arguments(parser)
+    add_template_argument(parser)
     parser.add_argument("--huggingface-hub-cache", dest="cache_dir", help=argparse.SUPPRESS)
     group = parser.add_argument_group("server", "These flags, and TGI's above, are variables too: --port is PORT.")
     group.add_argument("--hostname", help=f"the address to listen on (default: {Settings.hostname})")
@@ -64,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json-output", action="store_true", help="write the log as JSON")
     group.add_argument("--log-level", default="info", metavar="LEVEL", help="debug, info (default), warning or error")
     group.add_argument("--skip-warmup", action="store_true", help="compile each shape when a request first needs it")
+    group.add_argument(
+        "--allow-special-tokens", action="store_true", help="read special tokens in chat messages as tokens, not text"
+    )
     group.add_argument(
         "--http-processes",
         type=int,
@@ -115,6 +120,8 @@ def configure(args: argparse.Namespace) -> Settings:
         log_level=log_level,
         json_output=args.json_output,
         skip_warmup=args.skip_warmup,
+        chat_template=args.chat_template,
+        allow_special_tokens=args.allow_special_tokens,
         http_processes=args.http_processes,
         predict_route=os.environ.get("AIP_PREDICT_ROUTE"),
         health_route=os.environ.get("AIP_HEALTH_ROUTE"),

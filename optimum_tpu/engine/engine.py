@@ -289,6 +289,7 @@ class Engine:
             self._scheduler.remove(sequence)
         update.prompt, update.logits = sequence.take_scores()
         update.queued_seconds = sequence.queued_seconds or 0
+        update.cached_tokens = sequence.cached_tokens
         try:
             sequence.listener(update)
         except Exception:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from optimum_tpu.arithmetic import ceil_div, round_up
 from optimum_tpu.engine.request import Request
-from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.errors import ContextLengthError, InvalidInputError
 
 SLOTS_PER_SEQUENCE = 2  # a step may read a snapshot from one, and write the next state to another
 MAX_REPEATS = 8  # decode steps in one launch. More would save the host little, and waste more after an EOS token.
@@ -83,7 +83,7 @@ class Limits:
         prompt = len(request.prompt)
         new = request.max_new_tokens
         if prompt + new > self.max_total_tokens:
-            raise InvalidInputError(
+            raise ContextLengthError(
                 f"the prompt's {prompt} tokens and {new} new ones exceed the limit of {self.max_total_tokens} "
                 "(max_total_tokens): shorten the prompt or ask for fewer new tokens"
             )

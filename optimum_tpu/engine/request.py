@@ -129,6 +129,7 @@ class Update:
     prompt: tuple[Token, ...] | None = None  # in the first update, if asked for; the first token has no logprob
     logits: Sequence[np.ndarray] = ()  # float32 [vocabulary]: the prompt's in the first update, or the tokens'
     queued_seconds: float = 0.0  # from submission to the first step
+    cached_tokens: int = 0  # of the prompt, which the prefix cache had
 
     def scored_tokens(self) -> list[Token]:
         """Returns the tokens, each with what was asked for of its logprobs."""

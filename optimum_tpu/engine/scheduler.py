@@ -88,6 +88,7 @@ class Scheduler:
         sequence.batch_index = self._free_batch_indices.pop()
         if sequence.queued_seconds is None:
             sequence.queued_seconds = time.monotonic() - sequence.submitted
+            sequence.cached_tokens = matched
             self.prefix_hit_tokens += matched
         del self.waiting[sequence]
         self.running[sequence] = None

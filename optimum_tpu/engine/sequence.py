@@ -24,6 +24,7 @@ class Sequence:
         self.ended = False
         self.submitted = time.monotonic()
         self.queued_seconds: float | None = None
+        self.cached_tokens = 0  # when it was first admitted
         self._page_keys: list[bytes] = []
 
         # The prompt's positions that the caller still wants scored, and the scores that have not been reported yet.

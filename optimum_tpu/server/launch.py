@@ -55,7 +55,7 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
 
     def load() -> None:
         try:
-            model, info = _load(model_id, options)
+            model, info = _load(model_id, options, settings)
             server.announce(info)
             if not settings.skip_warmup:
                 model.loaded.warm_up()
@@ -104,9 +104,9 @@ def in_background(settings: Settings, model: TextModel | None = None, name: str 
         thread.join()
 
 
-def _load(model_id: str, options: LoadOptions) -> tuple[TextModel, ModelInfo]:
+def _load(model_id: str, options: LoadOptions, settings: Settings) -> tuple[TextModel, ModelInfo]:
     repository = Repository(model_id, options)
-    model = load_text_model(repository, options)
+    model = load_text_model(repository, options, chat_template=settings.chat_template)
     logger.info(
         "Loaded %s on %s: sequences of %d tokens, %d at once, a cache of %d",
         model_id,

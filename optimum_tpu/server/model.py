@@ -45,7 +45,7 @@ class ModelInfo:
 
 class ServedModel(RequestMaker):
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
-        super().__init__(info.tokenizer, info.limits, info.generation_config)
+        super().__init__(info.tokenizer, info.limits, info.generation_config, settings.allow_special_tokens)
         self.info = info
         self.settings = settings
         self.prepare()

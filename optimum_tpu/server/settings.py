@@ -32,6 +32,8 @@ class Settings:
     log_level: str = "INFO"
     json_output: bool = False
     skip_warmup: bool = False
+    allow_special_tokens: bool = False
+    chat_template: str | None = field(default=None, repr=False)  # its text, in place of the checkpoint's
     http_processes: int = 0  # with none, the engine's own process speaks HTTP
     predict_route: str | None = None  # Vertex AI chooses these two
     health_route: str | None = None

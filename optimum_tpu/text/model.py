@@ -42,10 +42,17 @@ class TextModel(RequestMaker):
         self.close(INTERRUPT_SECONDS if error_type is KeyboardInterrupt else None)
 
 
-def load_text_model(model_id: str | Repository, options: LoadOptions, chat: bool = False) -> TextModel:
-    """Loads a checkpoint. With `chat`, one that cannot chat is refused before its weights are read."""
+def load_text_model(
+    model_id: str | Repository, options: LoadOptions, chat: bool = False, chat_template: str | None = None
+) -> TextModel:
+    """Loads a checkpoint, with `chat_template` in place of its own.
+
+    With that or with `chat`, one that cannot chat is refused before its weights are read.
+    """
     repository = Repository.of(model_id, options)
     tokenizer = Tokenizer.load(repository, options)
-    if chat:
+    if chat_template is not None:
+        tokenizer.replace_chat_template(chat_template)
+    if chat or chat_template is not None:
         check_can_chat(tokenizer)
     return TextModel(load_pretrained(repository, options), tokenizer)

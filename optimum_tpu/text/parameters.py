@@ -27,6 +27,8 @@ class GenerationParameters:
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None  # neither EOS nor a stop string ends the text within this many tokens
     stop: tuple[str, ...] | None = None
+    stop_token_ids: tuple[int, ...] = ()  # these end the text as EOS does
+    ignore_eos: bool = False
 
     do_sample: bool | None = None
     temperature: float | None = None

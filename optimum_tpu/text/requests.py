@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
+from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
 from optimum_tpu.text.chat.formats import ChatFormat
 from optimum_tpu.text.chat.prompt import render_prompt
@@ -21,8 +22,11 @@ Prompt = str | Sequence[int] | Conversation
 class RequestMaker:
     """It needs no device, and threads may share it. The chat format and the grammar compiler are made on first use."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, generation_config: Any) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: Limits, generation_config: Any, allow_special_tokens: bool = False
+    ) -> None:
         self.tokenizer = tokenizer
+        self.allow_special_tokens = allow_special_tokens  # in the texts of a conversation
         self.limits = limits
         self.eos_token_ids = _eos_token_ids(generation_config, tokenizer)
         self._generation_config = generation_config
@@ -64,13 +68,22 @@ class RequestMaker:
             max_new_tokens=max_new_tokens,
             min_new_tokens=min(parameters.min_new_tokens or 0, max_new_tokens),
             sampling=parameters.sampling(self._generation_config),
-            eos_token_ids=self.eos_token_ids,
+            eos_token_ids=self._final_tokens(parameters),
             logprobs=parameters.logprobs,
             prompt_logprobs=parameters.prompt_logprobs,
             constraint=parameters.grammar.copy() if parameters.grammar else None,
         )
         self.limits.check(request)
         return request
+
+    def _final_tokens(self, parameters: GenerationParameters) -> frozenset[int]:
+        """Returns the tokens that end the text. A stop string that is a special token would never be decoded."""
+        tokens = frozenset() if parameters.ignore_eos else self.eos_token_ids
+        if parameters.stop:
+            tokens |= {id for id, text in self.tokenizer.special_tokens.items() if text in parameters.stop}
+        if outside := [id for id in parameters.stop_token_ids if not 0 <= id < self.limits.vocab_size]:
+            raise InvalidInputError(f"`stop_token_ids` has {outside[0]}, which is outside the vocabulary")
+        return tokens.union(parameters.stop_token_ids)
 
     def token_bytes(self, token: int) -> bytes:
         """Returns one token's bytes. To decode it alone would lose a leading space, or a part of a character."""

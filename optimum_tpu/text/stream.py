@@ -6,6 +6,7 @@ from typing import Literal
 
 from optimum_tpu.engine.request import Finish, NoTokenError, Request, Token, Update
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.chat.deltas import Delta
 
 Decode = Callable[[list[int]], str]
 FinishReason = Literal["length", "eos", "stop"]  # the last is a stop string
@@ -27,6 +28,7 @@ class Piece:
     offset: int  # where the token begins in the generated text
     finish_reason: FinishReason | None  # in a reply's last piece, and only there
     prompt: tuple[Token, ...] | None  # in the first piece, if the prompt's logprobs were asked for
+    deltas: Sequence[Delta] = ()  # what the text adds to a chat's reply
 
 
 class ReplyDecoder:
@@ -41,6 +43,7 @@ class ReplyDecoder:
     ) -> None:
         self.request = request
         self.generated_tokens = 0
+        self.cached_tokens = 0  # of the prompt, known from the first update on
         self.finished = False
         self._detokenizer = Detokenizer(decode, request.prompt)
         self._stops = StopStrings(stop or ())
@@ -48,8 +51,14 @@ class ReplyDecoder:
         self._decoded_characters = 0
         self._released_characters = 0  # those that the stop strings have let through
 
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._stops.matched
+
     def push(self, update: Update) -> list[Piece]:
         """Returns a piece for each token of the request's next update, up to the one that ends the reply."""
+        self.cached_tokens = update.cached_tokens
         tokens = update.scored_tokens()
         pieces = []
         for token in tokens[:-1]:

@@ -133,6 +133,11 @@ class Tokenizer:
             return self.inner.backend_tokenizer.decode(tokens, skip_special_tokens)
         return self.inner.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
+    def replace_chat_template(self, source: str) -> None:
+        """Drops the checkpoint's response template too, since it describes the replies to another prompt."""
+        self.inner.chat_template = source
+        self.inner.response_template = None
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """Returns the chat template's text for messages in transformers' form."""
         if not self.has_chat_template:

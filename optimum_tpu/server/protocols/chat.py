@@ -10,14 +10,14 @@ from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, finite, parse_if_string, refused_if_set
-from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
+from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, finish_reason
 from optimum_tpu.server.protocols.tgi import token_listing
 from optimum_tpu.server.settings import MAX_MESSAGES, MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
-from optimum_tpu.text.chat.parser import TextDelta
-from optimum_tpu.text.chat.reply import plan_reply
+from optimum_tpu.text.chat.deltas import CallEnd, TextDelta
+from optimum_tpu.text.chat.reply import prepare_chat
 from optimum_tpu.text.schemas import Json
-from optimum_tpu.text.stream import Piece
+from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 _TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
@@ -150,19 +150,14 @@ class ChatExchange:
         body.check_limits(model.settings)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInputError("`top_logprobs` needs `logprobs` to be true")
-        conversation = body.to_conversation()
-        prompt_text = model.render(conversation)
-        plan = plan_reply(model, conversation, prompt_text, body.grammar_source())
         parameters = replace(
             body.shared_parameters(),
             max_new_tokens=body.max_completion_tokens or body.max_tokens,
-            grammar=plan.grammar,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        prompt = model.tokenizer.encode_rendered(prompt_text)
-        self.decoders = choice_decoders(model, prompt, parameters, body.n, plan.decode_with(model.tokenizer))
-        self.prompt_characters = len(prompt_text)
-        self._parsers = [plan.new_parser() for _ in self.decoders]
+        self._chat = prepare_chat(model, body.to_conversation(), parameters, body.grammar_source(), body.n)
+        self.decoders: list[ReplyDecoder] = list(self._chat.decoders)
+        self.prompt_characters = len(self._chat.prompt_text)
         self._begun: set[int] = set()  # the choices that have been sent their role
         self._sent_calls = [0] * body.n
         object_type = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -199,19 +194,12 @@ class ChatExchange:
 
     def _delta(self, pieces: list[Piece]) -> Json:
         """Reads the next pieces of one sequence, and returns the fields that they add to its message."""
-        parser = self._parsers[pieces[0].index]
-        if parser is None:
-            text = "".join(piece.text for piece in pieces)
-            return {"content": text} if text else {}
-        deltas = [delta for piece in pieces for delta in parser.push(piece.text)]
-        if reason := pieces[-1].finish_reason:
-            deltas += parser.finish(cut_short=reason == "length")
         fields: Json = {}
-        for delta in deltas:
+        for delta in (delta for piece in pieces for delta in piece.deltas):
             if isinstance(delta, TextDelta):
                 name = _TEXT_FIELDS[delta.kind]
                 fields[name] = fields.get(name, "") + delta.text
-            else:
+            elif isinstance(delta, CallEnd):
                 fields.setdefault("tool_calls", []).append(_call_entry(delta))
         return fields
 
@@ -224,9 +212,8 @@ class ChatExchange:
     def _choice(self, pieces: list[Piece]) -> Json:
         """Returns a choice's fields beside its message. The pieces must have been read: a call changes the reason."""
         index = pieces[0].index
-        parser = self._parsers[index]
         reason = finish_reason(pieces[-1])
-        if reason == "stop" and parser and parser.call_count:
+        if reason == "stop" and self._chat.decoders[index].call_count:
             reason = "tool_calls"
         logprobs = self._logprobs(pieces) if self._body.logprobs else None
         return {"index": index, "logprobs": logprobs, "finish_reason": reason}
@@ -251,6 +238,6 @@ def tokenize_chat(body: ChatBody, model: ServedModel) -> Json:
     return {"tokenize_response": tokens, "templated_text": prompt}
 
 
-def _call_entry(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _call_entry(call: CallEnd) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}

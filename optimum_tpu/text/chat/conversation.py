@@ -26,6 +26,7 @@ class Tool:
     name: str
     description: str
     parameters: Json  # the JSON schema of its arguments
+    strict: bool = False  # even a call that the model chooses to make is held to the schema
 
     def for_template(self) -> Json:
         """Returns the tool in transformers' form."""
@@ -37,7 +38,7 @@ class Tool:
 class ToolCall:
     id: str | None
     name: str
-    arguments: Json
+    arguments: Json | str  # a string is the JSON that a client sent back, which may be cut off
 
     def for_template(self) -> Json:
         """Returns the call in transformers' form."""
@@ -77,6 +78,7 @@ class Conversation:
     reasoning_effort: str | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True  # the prompt ends by opening the assistant's turn
+    continue_final_message: bool = False  # or, if the last message is the assistant's, in the middle of that
 
     def __post_init__(self) -> None:
         if self.must_call and not self.callable_tools:

@@ -5,32 +5,20 @@ import secrets
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from optimum_tpu.text.chat.conversation import Tool, ToolCall
+from optimum_tpu.text.chat.deltas import CallArguments, CallEnd, CallStart, Delta, TextDelta, TextKind
 from optimum_tpu.text.chat.formats import REASONING_FIELDS
 from optimum_tpu.text.schemas import Json
 
-TextKind = Literal["content", "reasoning"]
 _PARSE_ERRORS = (ValueError, KeyError, RecursionError)
 # Mistral's chat templates take back no id but nine letters and digits.
 _CALL_ID_LENGTH = 9
 _CALL_ID_CHARACTERS = string.ascii_letters + string.digits
-
-
-@dataclass(frozen=True, slots=True)
-class TextDelta:
-    """More of a reply's content or of its reasoning."""
-
-    kind: TextKind
-    text: str
-
-
-Delta = TextDelta | ToolCall
 
 
 class ReplyParser:
@@ -124,12 +112,15 @@ class ReplyParser:
             calls.append(ToolCall(_new_call_id(), function["name"], arguments))
         return calls
 
-    def _counted(self, calls: list[ToolCall]) -> Iterator[ToolCall]:
+    def _counted(self, calls: list[ToolCall]) -> Iterator[Delta]:
         """Yields the calls that the reply may still make."""
         for call in calls:
             if self._several_calls or not self.call_count:
                 self.call_count += 1
-                yield call
+                arguments = json.dumps(call.arguments, ensure_ascii=False)
+                yield CallStart(str(call.id), call.name)
+                yield CallArguments(arguments)
+                yield CallEnd(str(call.id), call.name, arguments)
 
     def _fall_back_to_content(self) -> Iterator[TextDelta]:
         """Stops parsing, and yields as content the text that has not been given yet."""

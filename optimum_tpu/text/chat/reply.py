@@ -1,12 +1,14 @@
 """Decides how the reply to a conversation is constrained, decoded and parsed."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from optimum_tpu.text.chat.conversation import Conversation, ToolError
+from optimum_tpu.text.chat.decoder import ChatDecoder
 from optimum_tpu.text.chat.formats import BARE_CALL, TAGGED_CALL, make_response_template
 from optimum_tpu.text.chat.parser import ReplyParser
+from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import GrammarSource, Json
 from optimum_tpu.text.stream import Decode
@@ -47,6 +49,30 @@ class ReplyPlan:
             return tokenizer.decode([id for id in tokens if id not in skipped], skip_special_tokens=False)
 
         return decode
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation that is ready for the engine."""
+
+    prompt_text: str
+    decoders: list[ChatDecoder]  # one for each choice, with its request
+
+
+def prepare_chat(
+    model: RequestMaker,
+    conversation: Conversation,
+    parameters: GenerationParameters,
+    response_format: GrammarSource | None = None,
+    choices: int = 1,
+) -> Chat:
+    """Makes the requests for a conversation's replies, whose content must fit `response_format`."""
+    prompt_text = model.render(conversation)
+    plan = plan_reply(model, conversation, prompt_text, response_format)
+    prompt = model.encode(conversation)
+    decode = plan.decode_with(model.tokenizer)
+    requests = [model.request(prompt, replace(parameters, grammar=plan.grammar, choice=i)) for i in range(choices)]
+    return Chat(prompt_text, [ChatDecoder(x, decode, parameters.stop or (), plan.new_parser()) for x in requests])
 
 
 def plan_reply(
