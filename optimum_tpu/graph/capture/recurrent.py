@@ -38,18 +38,6 @@ def _convolution(
     return y.to(hidden_states.dtype).T[None]
 
 
-def _dynamic_convolution(
-    hidden_states: Tensor,  # [1, channels, T]
-    static_weight: Tensor,  # [size, channels], with the newest row's first
-    dynamic_weights: Tensor,  # [1, T, heads, size], likewise
-) -> Tensor:
-    heads, size = dynamic_weights.shape[2:]
-    static = static_weight.float().view(size, heads, -1)
-    taps = [(static[i] + dynamic_weights[0, :, :, i, None].float()).flatten(1) for i in reversed(range(size))]
-    first, *others = (row * tap for row, tap in zip(_history(hidden_states, size), taps))
-    return sum(others, first)[None]
-
-
 def _refuse_state(initial_state: Tensor | None, returns_state: bool) -> None:
     if initial_state is not None or returns_state:
         raise UnsupportedError("a recurrence is handed a state, or asked for one, outside the cache")
@@ -133,7 +121,6 @@ def _no_padding(config: Any, inputs_embeds: Tensor, attention_mask: Tensor | Non
 
 STAND_INS: dict[str, Callable] = {
     "causal_conv1d_fn": _convolution,
-    "dynamic_causal_conv1d_fn": _dynamic_convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba_2,
