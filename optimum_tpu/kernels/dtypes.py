@@ -1,11 +1,20 @@
-"""PyTorch's types in JAX."""
+"""PyTorch's types in JAX, and the type in which a kernel keeps its state."""
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 
 from optimum_tpu.graph.tensors import dtype_name
+from optimum_tpu.kernels.protocol import Target
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
     return jnp.dtype(dtype_name(dtype))
+
+
+def state_dtype(dtype: torch.dtype, target: Target) -> torch.dtype:
+    """Returns the type in which pages or slots keep values of `dtype`.
+
+    On a CPU, XLA would convert all of a 16-bit array to float32 and back for every write.
+    """
+    return torch.float32 if target.platform == "cpu" else dtype

@@ -6,13 +6,13 @@ from importlib import import_module
 from typing import Any, Protocol
 
 import jax.numpy as jnp
-import torch
 from jax import Array
 
 from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.state import AllTokens, ArraySpec, StateSpec
 from optimum_tpu.kernels.attention import portable, writes
+from optimum_tpu.kernels.dtypes import state_dtype
 from optimum_tpu.kernels.protocol import State, Target
 
 
@@ -45,8 +45,7 @@ class PagedAttention:
         return self.path is portable if layer.alibi else self.path.serves(layer)
 
     def state(self, layer: Attention) -> StateSpec:
-        # On a CPU, XLA would convert all of a 16-bit cache to float32 and back for every write.
-        dtype = torch.float32 if self.target.platform == "cpu" else layer.dtype
+        dtype = state_dtype(layer.dtype, self.target)
         return StateSpec(AllTokens(), (ArraySpec(self.path.row_shape(layer), dtype),), layout=self.name)
 
     def apply(self, layer: Attention, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:

@@ -6,13 +6,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array
 
 from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.layers import PORTABLE
 from optimum_tpu.graph.recurrent import History
 from optimum_tpu.graph.state import StateSpec
+from optimum_tpu.kernels.dtypes import state_dtype
 from optimum_tpu.kernels.protocol import State, Target
 from optimum_tpu.kernels.recurrent import slots
 
@@ -27,9 +27,7 @@ class HistoryMixer:
         return True
 
     def state(self, layer: History) -> StateSpec:
-        # On a CPU, XLA would convert all of a 16-bit pool to float32 and back for every write.
-        dtype = torch.float32 if self.target.platform == "cpu" else layer.dtype
-        return slots.spec((layer.reach, layer.channels), dtype)
+        return slots.spec((layer.reach, layer.channels), state_dtype(layer.dtype, self.target))
 
     def apply(self, layer: History, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:
         rows, pool = _history(inputs["x"], *state, batch, layer)
