@@ -79,6 +79,16 @@ class Memory:
         """What is left for pages and slots. It is negative if the model does not fit even without them."""
         return self.free - self.weights - self.workspace
 
+    @property
+    def state_held(self) -> int:
+        """What the slots of one running sequence take up."""
+        return SLOTS_PER_SEQUENCE * self.per_slot
+
+    @property
+    def state_traffic(self) -> int:
+        """What a step moves for each sequence, whose state it reads and writes back."""
+        return 2 * self.per_slot
+
     def cache_bytes(self, tokens: int, slots: int) -> int:
         return tokens * self.per_token + (slots + 1) * self.per_slot  # one more slot holds zeros
 
@@ -144,7 +154,7 @@ def _pace(parts: Parts, memory: Memory, runtime: Runtime, batch_size: int) -> Pa
     bytes_per_second = 1e9 * chips.get(runtime.device_kind, defaults.gigabytes_per_second)
     return Pace(
         weights=parts.step_bytes(batch_size) / bytes_per_second,
-        per_sequence=(parts.token_flops / defaults.flops_per_byte + 2 * memory.per_slot) / bytes_per_second,
+        per_sequence=(parts.token_flops / defaults.flops_per_byte + memory.state_traffic) / bytes_per_second,
         per_cached_token=memory.per_token / bytes_per_second,
     )
 
@@ -173,13 +183,12 @@ def _choose_slots(memory: Memory, runtime: Runtime, options: LoadOptions, contex
     """
     if not memory.per_slot:
         return 0
-    sequence_slots = SLOTS_PER_SEQUENCE * memory.per_slot
-    beside_least_pages = (memory.room - memory.cache_bytes(_least_tokens(options, context), 0)) // sequence_slots
+    beside_least_pages = (memory.room - memory.cache_bytes(_least_tokens(options, context), 0)) // memory.state_held
     if options.cache_tokens:
         wanted = options.max_batch_size or _useful_batch_size(options.cache_tokens)
     else:
         usual_length = min(_USUAL_LENGTH, options.max_total_tokens or context)
-        wanted = memory.room // (sequence_slots + usual_length * memory.per_token)
+        wanted = memory.room // (memory.state_held + usual_length * memory.per_token)
     sequences = min(wanted, beside_least_pages, _DEFAULTS[runtime.platform].max_batch_size)
     return max(SLOTS_PER_SEQUENCE * _rounded(max(0, sequences)), _least_slots(memory, options))
 

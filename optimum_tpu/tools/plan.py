@@ -112,7 +112,7 @@ class Planner:
             max_total_tokens=limits.max_total_tokens,
             max_batch_size=limits.max_batch_size,
             max_step_tokens=limits.max_step_tokens,
-            ceiling_tokens_per_second=bytes_per_second / (blueprint.parts.step_bytes(1) + 2 * memory.per_slot),
+            ceiling_tokens_per_second=bytes_per_second / (blueprint.parts.step_bytes(1) + memory.state_traffic),
         )
 
     def compile(self, choice: Choice) -> Plan:

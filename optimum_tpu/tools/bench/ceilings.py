@@ -40,6 +40,6 @@ class Ceilings:
     def _seconds(self, starts: np.ndarray, stops: np.ndarray) -> float:
         blueprint = self._blueprint
         read = blueprint.parts.step_bytes(int((stops - starts).sum())) + stops.sum() * blueprint.memory.per_token
-        read += 2 * len(stops) * blueprint.memory.per_slot  # a recurrent state is read, and written back
+        read += len(stops) * blueprint.memory.state_traffic
         flops = (self._flops[stops] - self._flops[starts]).sum()
         return float(max(read / self._rates.bytes_per_second, flops / self._rates.flops_per_second))
