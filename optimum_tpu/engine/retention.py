@@ -171,6 +171,8 @@ class SlotGroup(Group):
 
     def is_coming(self, sequence: Sequence, matched: int) -> bool:
         """Tells whether this step leaves a snapshot of a longer prefix of the sequence than `matched`."""
+        if not self._coming:
+            return False
         boundaries = range(round_down(sequence.reusable, self.page_size), matched, -self.page_size)
         return any(self._key(sequence, length) in self._coming for length in boundaries)
 
