@@ -16,6 +16,10 @@ def texts(choices):
     return [choice["text"] for choice in choices]
 
 
+def token_counts(reply):
+    return tuple(reply["usage"][name] for name in ("prompt_tokens", "completion_tokens", "total_tokens"))
+
+
 def test_the_checkpoint_supplies_the_sampling_defaults(serve):
     client = serve(generation_config=GenerationConfig(do_sample=True, temperature=0.5, top_k=7, eos_token_id=2))
     default = client.complete(seed=1)
@@ -47,13 +51,13 @@ def test_choices_go_prompt_by_prompt_and_a_stream_joins_to_the_same(client):
     assert [choice["index"] for choice in whole["choices"]] == list(range(6))
     assert len(set(texts(whole["choices"]))) == 6
     assert texts(whole["choices"][3:]) == texts(client.complete(**body | {"prompt": "three"}))
-    assert whole["usage"] == {"prompt_tokens": 8, "completion_tokens": 36, "total_tokens": 44}
+    assert token_counts(whole) == (8, 36, 44)
 
     *chunks, usage, done = client.events("/v1/completions", stream_options={"include_usage": True}, **body)
     choices = [chunk["choices"][0] for chunk in chunks]
     assert ["".join(x["text"] for x in choices if x["index"] == i) for i in range(6)] == texts(whole["choices"])
     assert sorted(x["index"] for x in choices if x["finish_reason"]) == list(range(6))
-    assert (usage["choices"], usage["usage"], done) == ([], whole["usage"], "[DONE]")
+    assert (usage["choices"], token_counts(usage), done) == ([], token_counts(whole), "[DONE]")
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])

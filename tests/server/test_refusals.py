@@ -2,6 +2,10 @@
 
 from functools import reduce
 
+import pytest
+from pydantic import ValidationError
+
+from optimum_tpu.server.protocols.chat_body import ChatBody
 from tests.server.harness import HELLO, MAX_TOTAL_TOKENS, parse_events
 from tests.server.templates import CLOCK
 
@@ -45,6 +49,13 @@ COMPLETIONS = [
     ({"logit_bias": {"259": 1}}, "logit_bias"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logprobs": 21}, "logprobs"),
+    ({"prompt_logprobs": 21}, "prompt_logprobs"),
+    ({"prompt": "a" * 100, "echo": True, "logprobs": 20, "n": 126}, "at most 250000"),
+    ({"logit_bias": dict.fromkeys(range(2344), 1), "n": 128}, "at most 300000"),
+    ({"stop_token_ids": [259]}, "stop_token_ids"),
+    ({"stop_token_ids": [5] * 1025}, "stop_token_ids"),
+    ({"response_format": {"type": "text", "schema": {}}}, "`schema`"),
+    ({"response_format": {"type": "json_object", "schema": {}, "value": {}}}, "`schema`"),
     ({"suffix": "a"}, "suffix"),
     ({"best_of": 2}, "best_of"),
     ({"min_tokens": 1, "response_format": {"type": "json_object"}}, "min_tokens"),
@@ -53,16 +64,22 @@ CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": HELLO * 2049}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "arguments"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 1}}]}]}, "arguments"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "args": {}}}]}]}, "args"),
+    ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
+    ({"messages": [{"role": "user", "images": ["a"]}]}, "images"),
+    ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 4097}] * 2}, "at most 8192"),
+    ({"messages": [HELLO[0] | dict.fromkeys(map(str, range(63)), 0)]}, "at most 64 fields"),
+    ({"modalities": ["text", "audio"]}, "modalities"),
+    ({"functions": [{"name": "f"}]}, "functions"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
     ({"n": 129}, "`n`"),
     ({"top_logprobs": 1}, "top_logprobs"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "utmost"}, "reasoning_effort"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "`chat_template`"),
     ({"tools": [CLOCK] * 129}, "tools"),
     ({"tools": [CLOCK], "tool_choice": "other"}, "tool_choice"),
     ({"tool_choice": "required"}, "tool_choice"),
-    ({"tools": [CLOCK], "tool_choice": "required", "response_format": {"type": "json_object"}}, "response_format"),
 ]
 CASES = [
     ("/generate", {"inputs": ""}, "inputs"),
@@ -105,6 +122,28 @@ def test_errors_have_each_protocols_shape(client):
     }
     assert client.get("/nowhere").json()["error_type"] == "not_found"
     assert client.get("/generate").status_code == 405
+
+
+def test_a_flood_of_faults_is_refused_at_the_first(client):
+    keys = {f"k{number}": 0 for number in range(100_000)}
+    floods = {
+        "k0": keys,
+        "stream_options.k0": {"stream_options": keys},
+        "tools.0.function.k0": {"tools": [{"function": {"name": "f", **keys}}]},
+        "logit_bias.k0": {"logit_bias": keys},
+        "messages": {"messages": [{"role": "assistant", "tool_calls": [0] * 500_000}]},
+        "messages.0": {"messages": [HELLO[0] | keys]},
+        "messages.0.tool_calls.0": {"messages": [{"role": "assistant", "tool_calls": [0] * 8192}]},
+        "messages.0.content.0": {"messages": [{"role": "user", "content": [0] * 8192}]},
+        **{f"{name}.0": {name: [0.5] * 1000} for name in ("messages", "stop", "stop_token_ids", "modalities")},
+    }
+    for parameter, flood in floods.items():
+        body = {"messages": HELLO} | flood
+        with pytest.raises(ValidationError) as faults:
+            ChatBody.model_validate(body)
+        assert faults.value.error_count() <= 256, parameter  # each one costs time and memory
+        response = client.post("/v1/chat/completions", **body)
+        assert (response.status_code, response.json()["error"]["param"]) == (422, parameter)
 
 
 def test_a_body_that_is_not_strict_json_is_refused(client):

@@ -2,9 +2,10 @@
 
 import json
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
@@ -62,11 +63,29 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
-        """Leaves out the fields that are null, as clients send every unused one."""
+    def _select_fields(cls, value: Any) -> Any:
+        """Leaves out the fields that are null, as clients send every unused one.
+
+        Of the unknown fields only the first is left to be refused, since pydantic would write an error for each.
+        """
         if not isinstance(value, dict):
             return value
-        return {name: field for name, field in value.items() if field is not None}
+        given = {name: field for name, field in value.items() if field is not None}
+        known = _field_names(cls)
+        if given.keys() <= known or cls.model_config.get("extra") != "forbid":
+            return given
+        first_unknown = next(name for name in given if name not in known)
+        return {name: given[name] for name in (*known, first_unknown) if name in given}
+
+
+@cache
+def _field_names(body: type[Body]) -> frozenset[str]:
+    """Returns the keys that a body takes."""
+    names = set()
+    for name, field in body.model_fields.items():
+        alias = field.validation_alias or name
+        names.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
+    return frozenset(names)
 
 
 class ResponseFormat(Body):
@@ -75,10 +94,15 @@ class ResponseFormat(Body):
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
     value: Json | str | None = None
     json_schema: Json | None = None
+    bare_schema: Json | None = Field(None, alias="schema")  # a model has a method of that name
 
     def source(self) -> GrammarSource | None:
         """Returns a JSON schema, a regular expression, or None for free text."""
         given = self.value if self.json_schema is None else self.json_schema
+        if self.bare_schema is not None:
+            if given is not None or self.type in ("text", "regex"):
+                raise self._takes("no `schema`" if given is None else "one of `schema`, `json_schema` and `value`")
+            return self.bare_schema
         if self.type == "text":
             if given is not None:
                 raise self._takes("no `value`")

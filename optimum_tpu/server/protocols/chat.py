@@ -1,20 +1,18 @@
-"""OpenAI's `/v1/chat/completions`."""
+"""The reply of OpenAI's `/v1/chat/completions`, whole or streamed."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
-
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, finite, parse_if_string, refused_if_set
-from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, finish_reason
+from optimum_tpu.server.protocols.base import finite
+from optimum_tpu.server.protocols.chat_body import ChatBody
+from optimum_tpu.server.protocols.openai import Envelope, finish_reason, token_ids
+from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.server.protocols.tgi import token_listing
-from optimum_tpu.server.settings import MAX_MESSAGES, MAX_TOOLS
-from optimum_tpu.text.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
-from optimum_tpu.text.chat.deltas import CallEnd, TextDelta
+from optimum_tpu.text.chat.deltas import CallArguments, CallEnd, CallStart, Delta, TextDelta
 from optimum_tpu.text.chat.reply import prepare_chat
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder
@@ -22,123 +20,32 @@ from optimum_tpu.text.stream import Piece, ReplyDecoder
 _TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
-class ContentPart(Body):
-    model_config = ConfigDict(extra="ignore")
-    type: str
-    text: str
+class _StreamedCalls:
+    """The calls of one choice, as a stream sends them.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _text_only(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("type") != "text":
-            raise ValueError(f"only parts of type text are supported, not {value.get('type')!s:.40}")
-        return value
+    The protocol cannot take a call back. A broken one just stops, with arguments that do not parse. So a call is sent
+    only along with its first arguments: clients would take none for `{}`, and run it.
+    """
 
+    def __init__(self) -> None:
+        self._index = -1  # of the last call that was sent
+        self._unsent: CallStart | None = None
 
-class CalledFunction(Body):
-    model_config = ConfigDict(extra="ignore")
-    name: str
-    arguments: Annotated[Json, BeforeValidator(parse_if_string)] = Field(default_factory=dict)
-
-
-class ChatToolCall(Body):
-    model_config = ConfigDict(extra="ignore")
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-    def to_call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, self.function.arguments)
-
-
-class ChatMessage(Body):
-    model_config = ConfigDict(extra="ignore")  # clients send a reply back with fields of their own
-    role: str
-    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ChatToolCall] | None = None
-    tool_call_id: str | None = None
-
-    def to_message(self) -> Message:
-        return Message(
-            role=self.role,
-            content=self.content if isinstance(self.content, str) else "".join(part.text for part in self.content),
-            name=self.name,
-            reasoning_content=self.reasoning_content,
-            tool_calls=[call.to_call() for call in self.tool_calls or ()],
-            tool_call_id=self.tool_call_id,
-        )
-
-
-class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-    description: str = ""
-    parameters: Json = Field(
-        {"type": "object", "properties": {}, "additionalProperties": False},
-        validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
-    )
-    strict: bool = False
-
-
-class ChatTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def to_tool(self) -> Tool:
-        return Tool(self.function.name, self.function.description, self.function.parameters)
-
-
-class FunctionName(Body):
-    name: str
-
-
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class ChatBody(OpenAIBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(default_factory=list)
-    tool_choice: str | NamedTool = Field("auto", description="auto, none, required, or a function or its name")
-    tool_prompt: str | None = None
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    store: Annotated[bool, refused_if_set("no reply is kept")] = False
-    # These label a request for OpenAI's own accounts, and change no reply.
-    metadata: Json | None = None
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-
-    def to_conversation(self) -> Conversation:
-        tool_choice, required_tool = self._tool_choice()
-        return Conversation(
-            messages=[message.to_message() for message in self.messages],
-            tools=[tool.to_tool() for tool in self.tools],
-            tool_choice=tool_choice,
-            required_tool=required_tool,
-            tool_prompt=self.tool_prompt,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
-            template_variables=self.chat_template_kwargs,
-        )
-
-    def _tool_choice(self) -> tuple[ToolChoice, str | None]:
-        """Returns whether the model may or must call, and the function's name if the request gives one."""
-        match self.tool_choice:
-            case "auto" | "none" | "required":
-                return self.tool_choice, None
-            case NamedTool(function=function):
-                return "required", function.name
-            case name:  # TGI's spelling
-                return "required", name
+    def entries(self, deltas: Sequence[Delta]) -> list[Json]:
+        """Reads the next deltas, and returns an entry of `tool_calls` for each call that they add to."""
+        entries: list[Json] = []
+        for delta in deltas:
+            if isinstance(delta, CallStart):
+                self._unsent = delta
+            elif isinstance(delta, CallArguments) and delta.text:
+                if self._unsent:
+                    self._index += 1
+                    entries.append({"index": self._index, **_call_entry(self._unsent, arguments="")})
+                    self._unsent = None
+                elif not entries:
+                    entries.append({"index": self._index, "function": {"arguments": ""}})
+                entries[-1]["function"]["arguments"] += delta.text
+        return entries
 
 
 class ChatExchange:
@@ -147,7 +54,7 @@ class ChatExchange:
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
         self._body = body
         self._model = model
-        body.check_limits(model.settings)
+        body.check(model.settings)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInputError("`top_logprobs` needs `logprobs` to be true")
         parameters = replace(
@@ -155,74 +62,78 @@ class ChatExchange:
             max_new_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._chat = prepare_chat(model, body.to_conversation(), parameters, body.grammar_source(), body.n)
+        conversation = body.to_conversation()
+        self._chat = prepare_chat(model, conversation, parameters, body.grammar_source(), body.n)
         self.decoders: list[ReplyDecoder] = list(self._chat.decoders)
+        if body.prompt_logprobs is not None:
+            score_prompts(self.decoders[:1], body.prompt_logprobs)
         self.prompt_characters = len(self._chat.prompt_text)
+
+        self._may_call = bool(conversation.callable_tools)
+        self._must_call = conversation.must_call
         self._begun: set[int] = set()  # the choices that have been sent their role
-        self._sent_calls = [0] * body.n
+        self._calls = [_StreamedCalls() for _ in self.decoders]
         object_type = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = Envelope(body, model, self.decoders, id_prefix="chatcmpl", object_type=object_type)
+        self._has_plain_chunks = not (body.logprobs or body.reports_each_token)
         plain_choice = {"delta": {BLANK: BLANK}, "index": BLANK, "logprobs": None, "finish_reason": None}
         self._plain_chunk = template(self._envelope.chunk(plain_choice))
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
-        return self._envelope.reply([{"message": self._message(pieces), **self._choice(pieces)} for pieces in outputs])
+        choices = [{"message": _message(pieces), **self._choice(pieces)} for pieces in outputs]
+        reply = self._envelope.reply(choices) | self._prompt_token_ids()
+        if self._body.prompt_logprobs is not None:
+            scored_prompt = outputs[0][0].prompt or ()
+            reply["prompt_logprobs"] = prompt_logprobs(scored_prompt, self._body.prompt_logprobs, self._model)
+        return reply
 
     def prediction(self, outputs: list[list[Piece]]) -> str:
         """Returns the reply as the one text that Vertex AI takes."""
         (pieces,) = outputs
-        message = self._message(pieces)
+        message = _message(pieces)
         return json.dumps(message["tool_calls"]) if "tool_calls" in message else message["content"]
 
     def events(self, piece: Piece) -> list[str]:
-        delta = self._delta([piece])
-        if "tool_calls" in delta:
-            delta["tool_calls"] = self._numbered(delta["tool_calls"], piece.index)
+        delta = _text_fields(piece.deltas)
+        if calls := self._calls[piece.index].entries(piece.deltas):
+            delta["tool_calls"] = calls
+        is_plain = self._has_plain_chunks and not piece.finish_reason
+        chunk_fields: Json = {}
         if piece.index not in self._begun:
+            if is_plain and not delta and self._may_call:  # the first chunk tells a call by its null content
+                return []
+            chunk_fields = {} if self._begun else self._prompt_token_ids()
             self._begun.add(piece.index)
-            delta = {"role": "assistant", "content": "", **delta}
-        elif len(delta) == 1 and not piece.finish_reason and not self._body.logprobs:
+            delta = {"role": "assistant", "content": None if calls or self._must_call else "", **delta}
+        elif is_plain and len(delta) == 1:
             ((field, value),) = delta.items()
             return [self._plain_chunk % (encode(field), encode(value), piece.index)]
-        choice = {"delta": delta, **self._choice([piece])}
-        has_news = delta or choice["logprobs"] or piece.finish_reason
-        return self._envelope.events(choice if has_news else None, piece)
+        choice = {"delta": delta, **self._choice([piece])} if delta or not is_plain else None
+        return self._envelope.events(choice, piece, **chunk_fields)
 
-    def _message(self, pieces: list[Piece]) -> Json:
-        fields = self._delta(pieces)
-        return {"role": "assistant", "content": None if "tool_calls" in fields else "", **fields}
-
-    def _delta(self, pieces: list[Piece]) -> Json:
-        """Reads the next pieces of one sequence, and returns the fields that they add to its message."""
-        fields: Json = {}
-        for delta in (delta for piece in pieces for delta in piece.deltas):
-            if isinstance(delta, TextDelta):
-                name = _TEXT_FIELDS[delta.kind]
-                fields[name] = fields.get(name, "") + delta.text
-            elif isinstance(delta, CallEnd):
-                fields.setdefault("tool_calls", []).append(_call_entry(delta))
-        return fields
-
-    def _numbered(self, calls: list[Json], choice: int) -> list[Json]:
-        """Returns the calls as a stream sends them: each with its place among all those of its choice."""
-        first = self._sent_calls[choice]
-        self._sent_calls[choice] += len(calls)
-        return [{"index": index, **call} for index, call in enumerate(calls, first)]
+    def _prompt_token_ids(self) -> Json:
+        """Returns that field, if it was asked for."""
+        return {"prompt_token_ids": list(self.decoders[0].request.prompt)} if self._body.return_token_ids else {}
 
     def _choice(self, pieces: list[Piece]) -> Json:
-        """Returns a choice's fields beside its message. The pieces must have been read: a call changes the reason."""
+        """Returns a choice's fields beside its message."""
         index = pieces[0].index
         reason = finish_reason(pieces[-1])
         if reason == "stop" and self._chat.decoders[index].call_count:
             reason = "tool_calls"
         logprobs = self._logprobs(pieces) if self._body.logprobs else None
-        return {"index": index, "logprobs": logprobs, "finish_reason": reason}
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": reason}
+        if self._body.return_token_ids:
+            choice["token_ids"] = token_ids(pieces)
+        return choice
 
     def _logprobs(self, pieces: list[Piece]) -> Json:
-        tokens = [piece.token for piece in pieces if piece.token and piece.finish_reason != "eos"]
+        """Returns an entry for each token. EOS has one only beside `token_ids`, so that the two line up."""
+        if not self._body.return_token_ids:
+            pieces = [piece for piece in pieces if piece.finish_reason != "eos"]
         entries = []
-        for token in tokens:
-            top = [self._token_entry(id, logprob) for id, logprob in token.top]
+        for token in (piece.token for piece in pieces if piece.token):
+            top = [self._token_entry(id, logprob) for id, logprob in token.top[: self._body.top_logprobs]]
             entries.append({**self._token_entry(token.id, token.logprob), "top_logprobs": top})
         return {"content": entries}
 
@@ -238,6 +149,24 @@ def tokenize_chat(body: ChatBody, model: ServedModel) -> Json:
     return {"tokenize_response": tokens, "templated_text": prompt}
 
 
-def _call_entry(call: CallEnd) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+def _message(pieces: list[Piece]) -> Json:
+    """Returns the message of a whole reply, which leaves out a broken call."""
+    deltas = [delta for piece in pieces for delta in piece.deltas]
+    calls = [_call_entry(delta, delta.arguments) for delta in deltas if isinstance(delta, CallEnd)]
+    message = {"role": "assistant", "content": None if calls else "", **_text_fields(deltas)}
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def _text_fields(deltas: Sequence[Delta]) -> Json:
+    """Returns the content and the reasoning that the deltas add to a message."""
+    texts: dict[str, list[str]] = {}
+    for delta in deltas:
+        if isinstance(delta, TextDelta):
+            texts.setdefault(_TEXT_FIELDS[delta.kind], []).append(delta.text)
+    return {name: "".join(parts) for name, parts in texts.items()}
+
+
+def _call_entry(call: CallStart | CallEnd, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

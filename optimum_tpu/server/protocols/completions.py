@@ -1,6 +1,6 @@
 """OpenAI's `/v1/completions`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Annotated, Any
@@ -12,7 +12,8 @@ from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, finite, refused_if_set
-from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason
+from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason, token_ids
+from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
 
@@ -34,12 +35,15 @@ class CompletionBody(OpenAIBody):
         return [prompt] if is_single else prompt
 
 
-@dataclass(frozen=True)
-class _Echo:
-    """A prompt as the reply repeats it."""
+@dataclass
+class _Prompt:
+    """A prompt as the reply repeats it, in each of its choices."""
 
-    text: str = ""
-    offsets: tuple[int, ...] = ()  # of the prompt's tokens in the text
+    text: str = ""  # with `echo`
+    offsets: tuple[int, ...] = ()  # of its tokens in the text
+    logprobs: Json | None = None  # of the same tokens, from when its first choice has scored them
+    fields: Json = field(default_factory=dict)  # vLLM's
+    waiting: list[Piece] = field(default_factory=list)  # a stream's pieces that came before `logprobs`
 
 
 class CompletionExchange:
@@ -49,7 +53,7 @@ class CompletionExchange:
         self._body = body
         self._model = model
         prompts = body.prompts()
-        body.check_limits(model.settings, len(prompts))
+        body.check(model.settings, len(prompts))
         if body.best_of not in (1, body.n):
             raise InvalidInputError("`best_of` above `n` is not supported here: ask for `n` choices with `logprobs`")
         source = body.grammar_source()
@@ -58,54 +62,93 @@ class CompletionExchange:
             max_new_tokens=body.max_tokens,
             grammar=None if source is None else model.grammars.for_text(source),
             logprobs=body.logprobs,
-            prompt_logprobs=body.echo and body.logprobs is not None,
         )
         self.decoders: list[ReplyDecoder] = []
-        self._echoes: list[_Echo] = []  # for each choice
         for prompt in prompts:
             self.decoders += choice_decoders(model, model.encode(prompt), parameters, body.n, model.tokenizer.decode)
-            echo = self._echo(prompt) if body.echo else _Echo()
-            self._echoes += [echo] * body.n
+        self._echoes_logprobs = body.echo and body.logprobs is not None
+        tops = [top for top in (body.logprobs if body.echo else None, body.prompt_logprobs) if top is not None]
+        if tops:
+            score_prompts(self.decoders[:: body.n], max(tops), copies=body.n)
+        self._prompts = [self._echo(prompt) if body.echo else _Prompt() for prompt in prompts]
         self.prompt_characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
-        self._begun: set[int] = set()  # the choices that have been sent their echo
+
+        self._begun: set[int] = set()  # the choices that have been sent their prompt
         self._envelope = Envelope(body, model, self.decoders, id_prefix="cmpl", object_type="text_completion")
+        self._has_plain_chunks = body.logprobs is None and not body.reports_each_token
         plain_choice = {"index": BLANK, "text": BLANK, "logprobs": None, "finish_reason": None}
         self._plain_chunk = template(self._envelope.chunk(plain_choice))
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
+        for pieces in outputs:
+            self._take_scores(pieces[0])
         return self._envelope.reply([self._choice(pieces) for pieces in outputs])
 
     def events(self, piece: Piece) -> list[str]:
-        if piece.index in self._begun and not piece.finish_reason and self._body.logprobs is None:
+        if self._has_plain_chunks and piece.index in self._begun and not piece.finish_reason:
             return [self._plain_chunk % (piece.index, encode(piece.text))] if piece.text else []
+        self._take_scores(piece)
+        prompt = self._prompt_of(piece)
+        prompt.waiting.append(piece)
+        if self._echoes_logprobs and prompt.logprobs is None:
+            return []
+        ready = prompt.waiting
+        prompt.waiting = []
+        return [event for piece in ready for event in self._piece_events(piece)]
+
+    def _piece_events(self, piece: Piece) -> list[str]:
         choice = self._choice([piece])
-        has_news = choice["text"] or choice["logprobs"] or piece.finish_reason
+        has_news = choice["text"] or piece.finish_reason or not self._has_plain_chunks
         return self._envelope.events(choice if has_news else None, piece)
 
-    def _echo(self, prompt: str | list[int]) -> _Echo:
+    def _prompt_of(self, piece: Piece) -> _Prompt:
+        return self._prompts[piece.index // self._body.n]
+
+    def _echo(self, prompt: str | list[int]) -> _Prompt:
         tokenizer = self._model.tokenizer
         if isinstance(prompt, str):
-            spans = tokenizer.spans(prompt) if self._body.logprobs is not None else []
-            return _Echo(prompt, tuple(span.start for span in spans))
+            spans = tokenizer.spans(prompt) if self._echoes_logprobs else []
+            return _Prompt(prompt, tuple(span.start for span in spans))
         detokenizer = Detokenizer(partial(tokenizer.decode, skip_special_tokens=False))
         texts = [detokenizer.push(token) for token in prompt]
         offsets = accumulate(map(len, texts[:-1]), initial=0)
-        return _Echo("".join(texts) + detokenizer.flush(), tuple(offsets))
+        return _Prompt("".join(texts) + detokenizer.flush(), tuple(offsets))
+
+    def _take_scores(self, piece: Piece) -> None:
+        """Keeps the prompt's logprobs for all of its choices, if this is the piece that brings them."""
+        if piece.prompt is None:
+            return
+        prompt = self._prompt_of(piece)
+        if self._echoes_logprobs:
+            prompt.logprobs = self._logprobs(list(zip(piece.prompt, prompt.offsets)))
+        if self._body.prompt_logprobs is not None:
+            prompt.fields["prompt_logprobs"] = prompt_logprobs(piece.prompt, self._body.prompt_logprobs, self._model)
 
     def _choice(self, pieces: list[Piece]) -> Json:
         """Returns the choice for the next pieces of one sequence."""
         index = pieces[0].index
-        echo = self._echoes[index]
+        prompt = self._prompt_of(pieces[0])
         text = "".join(piece.text for piece in pieces)
-        if index not in self._begun:
-            self._begun.add(index)
-            text = echo.text + text
-        logprobs = None if self._body.logprobs is None else self._logprobs(pieces, echo)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(pieces[-1])}
+        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish_reason(pieces[-1])}
+        if self._body.logprobs is not None:
+            choice["logprobs"] = self._logprobs([(x.token, len(prompt.text) + x.offset) for x in pieces if x.token])
+        if self._body.return_token_ids:
+            choice["token_ids"] = token_ids(pieces)
+        if index in self._begun:
+            return choice
+        self._begun.add(index)
+        return self._after_prompt(choice, prompt)
 
-    def _logprobs(self, pieces: list[Piece], echo: _Echo) -> Json:
-        tokens_and_offsets = list(zip(pieces[0].prompt or (), echo.offsets))
-        tokens_and_offsets += [(piece.token, len(echo.text) + piece.offset) for piece in pieces if piece.token]
+    def _after_prompt(self, choice: Json, prompt: _Prompt) -> Json:
+        """Returns the beginning of a choice with all that it repeats of its prompt."""
+        choice = {**choice, "text": prompt.text + choice["text"], **prompt.fields}
+        if prompt.logprobs:
+            choice["logprobs"] = {name: column + choice["logprobs"][name] for name, column in prompt.logprobs.items()}
+        if self._body.return_token_ids:
+            choice["prompt_token_ids"] = list(self.decoders[choice["index"]].request.prompt)
+        return choice
+
+    def _logprobs(self, tokens_and_offsets: list[tuple[Token, int]]) -> Json:
         return {
             "tokens": [self._spelling(token.id) for token, _ in tokens_and_offsets],
             "token_logprobs": [finite(token.logprob) for token, _ in tokens_and_offsets],
@@ -117,7 +160,7 @@ class CompletionExchange:
         if token.logprob is None:
             return None
         top: Json = {}
-        for id, logprob in (*token.top, (token.id, token.logprob)):
+        for id, logprob in (*token.top[: self._body.logprobs], (token.id, token.logprob)):
             top.setdefault(self._spelling(id), finite(logprob))  # of two tokens with one spelling, the likelier stays
         return top
 
