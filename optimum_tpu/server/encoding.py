@@ -1,11 +1,20 @@
 """Writes JSON for replies and events."""
 
+import io
 import json
 from typing import Any
 
 # All ASCII, because some clients take U+2028 and its like for the end of a line.
-encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+encode = _ENCODER.encode
 BLANK = "\0"
+
+
+def encode_gradually(content: Any) -> str:
+    """Returns what `encode` does. It is slower, but lets other threads run: `encode` holds the interpreter lock."""
+    text = io.StringIO()
+    text.writelines(_ENCODER.iterencode(content))
+    return text.getvalue()
 
 
 def template(event: Any) -> str:

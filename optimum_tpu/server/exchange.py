@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+from optimum_tpu.server.errors import ApiError
+from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 
@@ -18,3 +20,13 @@ class Exchange(Protocol):
 class StreamedExchange(Exchange, Protocol):
     def events(self, piece: Piece) -> list[str]:
         """Returns the data of each event that a stream sends for this piece."""
+
+
+class TypedEventExchange(Exchange, Protocol):
+    """One whose stream names each event by its `type`, and has events of its own for a failure."""
+
+    def events(self, piece: Piece) -> list[Json]:
+        """Returns the events that a stream sends for this piece."""
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """Returns the last events of a stream that failed."""

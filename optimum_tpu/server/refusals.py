@@ -28,7 +28,7 @@ async def handle_error(request: Request, error: Exception) -> Response:
         response = error_response(refusal, path)
         response.headers.update(error.headers or {})
         return response
-    asks_for_generation = not path.endswith("tokenize")
+    asks_for_generation = not path.endswith(("tokenize", "count_tokens"))
     if asks_for_generation:
         routes.service_of(request).record_invalid_body()
     faults = error.errors() if isinstance(error, RequestValidationError) else []
@@ -37,17 +37,13 @@ async def handle_error(request: Request, error: Exception) -> Response:
 
 def _validation_error(faults: Sequence[Fault]) -> ApiError:
     """Returns one error that names the field at fault."""
-    if not faults or _is_not_json(faults[0]):
+    if not faults:
         return ApiError("validation", "the body must be JSON, sent with `Content-Type: application/json`")
     # Each branch of a union has a fault of its own. The branch that got furthest is the one that was meant.
     fault = max(faults, key=_progress)
     field = ".".join(str(step)[:_MAX_QUOTED_CHARACTERS] for step in _field_path(fault)) or "body"
     reason = "no such parameter" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
     return ApiError("validation", f"`{field}`: {reason}", field)
-
-
-def _is_not_json(fault: Fault) -> bool:
-    return fault["type"] == "json_invalid" or isinstance(fault.get("input"), bytes)
 
 
 def _progress(fault: Fault) -> tuple[int, list[int]]:

@@ -6,12 +6,14 @@ from typing import Any
 from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from optimum_tpu.server.encoding import encode
+from optimum_tpu.server.encoding import encode, encode_gradually
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.exchange import Exchange, StreamedExchange
+from optimum_tpu.server.exchange import Exchange, StreamedExchange, TypedEventExchange
 from optimum_tpu.server.inflight import InflightRequest
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
+from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.stream import Piece
 
 _STREAM_HEADERS = {"x-accel-buffering": "no", "cache-control": "no-cache"}
 
@@ -26,12 +28,13 @@ class _EventStream(StreamingResponse):
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(content), status, headers, "application/json")
+    return Response(encode_gradually(content), status, headers, "application/json")
 
 
 def error_response(error: ApiError, path: str) -> Response:
-    headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
-    return json_response(error.body(path), error.status, headers)
+    status = error.status(path)
+    headers = {"www-authenticate": "Bearer"} if status == 401 else None
+    return json_response(error.body(path), status, headers)
 
 
 async def whole_response(service: Service, prepare: Callable[[ServedModel], Exchange]) -> Response:
@@ -49,17 +52,52 @@ async def streamed_response(
     """Starts a request, and returns the stream of its events."""
     exchange, inflight = await service.start(prepare)
     headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
-    return _EventStream(_event_stream(exchange, inflight, path), headers=headers)
+    texts = _event_stream(
+        service,
+        inflight,
+        write_piece=lambda piece: _plain_events(exchange.events(piece)),
+        write_error=lambda error: _plain_events([encode(error.body(path))]),
+    )
+    return _EventStream(texts, headers=headers)
 
 
-async def _event_stream(exchange: StreamedExchange, inflight: InflightRequest, path: str) -> AsyncIterator[str]:
+async def typed_event_response(service: Service, prepare: Callable[[ServedModel], TypedEventExchange]) -> Response:
+    """Starts a request, and returns the stream of its events, each under the name of its type."""
+    exchange, inflight = await service.start(prepare)
+    headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
+    texts = _event_stream(
+        service,
+        inflight,
+        write_piece=lambda piece: _typed_events(exchange.events(piece)),
+        write_error=lambda error: _typed_events(exchange.failure(error)),
+    )
+    return _EventStream(texts, headers=headers)
+
+
+async def _event_stream(
+    service: Service,
+    inflight: InflightRequest,
+    write_piece: Callable[[Piece], str],
+    write_error: Callable[[ApiError], str],
+) -> AsyncIterator[str]:
     """Yields all the events that are ready as one text, so that they take one write."""
     try:
         async for pieces in inflight.stream():
-            if text := "".join([f"data: {event}\n\n" for piece in pieces for event in exchange.events(piece)]):
+            texts = map(write_piece, pieces)
+            has_prompt_logprobs = any(piece.prompt for piece in pieces)  # too many to write on the event loop
+            text = await service.run_in_worker("".join, texts) if has_prompt_logprobs else "".join(texts)
+            if text:
                 yield text
     except ApiError as error:
-        yield f"data: {encode(error.body(path))}\n\n"
+        yield write_error(error)
+
+
+def _plain_events(events: list[str]) -> str:
+    return "".join([f"data: {event}\n\n" for event in events])
+
+
+def _typed_events(events: list[Json]) -> str:
+    return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
 
 
 def _compute_headers(model: ServedModel, exchange: Exchange) -> dict[str, str]:

@@ -8,18 +8,23 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Request, Response
 
 from optimum_tpu import __version__
-from optimum_tpu.server.exchange import StreamedExchange
+from optimum_tpu.server.bodies import BodyRoute
+from optimum_tpu.server.exchange import StreamedExchange, TypedEventExchange
 from optimum_tpu.server.model import ServedModel
+from optimum_tpu.server.protocols.agents.messages.body import CountTokensBody, MessagesBody
+from optimum_tpu.server.protocols.agents.messages.reply import MessagesExchange, count_tokens
+from optimum_tpu.server.protocols.agents.responses.body import ResponsesBody
+from optimum_tpu.server.protocols.agents.responses.reply import ResponsesExchange
 from optimum_tpu.server.protocols.any_body import AnyBody
 from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange, tokenize_chat
 from optimum_tpu.server.protocols.completions import CompletionBody, CompletionExchange
 from optimum_tpu.server.protocols.tgi import GenerateBody, GenerateExchange, tokenize
 from optimum_tpu.server.protocols.vertex import VertexBody, VertexExchange
-from optimum_tpu.server.responses import json_response, streamed_response, whole_response
+from optimum_tpu.server.responses import json_response, streamed_response, typed_event_response, whole_response
 from optimum_tpu.server.service import Service
 from optimum_tpu.text.schemas import Json
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 def service_of(request: Request) -> Service:
@@ -33,10 +38,18 @@ async def _generate(request: Request, prepare: Callable[[ServedModel], StreamedE
     return await whole_response(service_of(request), prepare)
 
 
+async def _generate_typed(
+    request: Request, prepare: Callable[[ServedModel], TypedEventExchange], stream: bool
+) -> Response:
+    """Answers a request for generation, as a stream of typed events or whole."""
+    respond = typed_event_response if stream else whole_response
+    return await respond(service_of(request), prepare)
+
+
 async def _compute(request: Request, function: Callable[[ServedModel], Any]) -> Response:
     """Answers a request that needs a worker thread, but not the engine."""
     service = service_of(request)
-    model = service.usable_model()
+    model = service.usable_model().for_counting()
     service.admit()
     return await service.run_in_worker(lambda: json_response(function(model)))
 
@@ -71,6 +84,24 @@ async def completions(body: CompletionBody, request: Request) -> Response:
     return await _generate(request, partial(CompletionExchange, body), body.stream)
 
 
+@router.post("/v1/responses")
+async def responses(body: ResponsesBody, request: Request) -> Response:
+    """OpenAI's Responses API, without stored state or hosted tools."""
+    return await _generate_typed(request, partial(ResponsesExchange, body), body.stream)
+
+
+@router.post("/v1/messages")
+async def messages(body: MessagesBody, request: Request) -> Response:
+    """Anthropic's Messages API, without hosted tools."""
+    return await _generate_typed(request, partial(MessagesExchange, body), body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_message_tokens(body: CountTokensBody, request: Request) -> Response:
+    """The length of the prompt that the messages make."""
+    return await _compute(request, partial(count_tokens, body))
+
+
 @router.post("/invocations")
 async def invocations(body: Annotated[AnyBody, Body()], request: Request) -> Response:
     """SageMaker's route, which takes the body of `/`, of chat or of completions."""
@@ -102,6 +133,9 @@ async def chat_tokenize(body: ChatBody, request: Request) -> Response:
 @router.get("/")
 @router.get("/ping")
 @router.get("/health")
+@router.head("/", include_in_schema=False)
+@router.head("/ping", include_in_schema=False)
+@router.head("/health", include_in_schema=False)
 async def health(request: Request) -> Response:
     """200, or 503 while the model loads and when the engine has stalled or failed."""
     service_of(request).check_health()

@@ -1,0 +1,1 @@
+"""Anthropic's `/v1/messages`, without its hosted tools."""
