@@ -4,6 +4,7 @@ import atexit
 import logging
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -61,6 +62,15 @@ def _explained(error: Exception) -> Exception:
     return DeviceError(f"the devices ran out of memory: lower cache_tokens, or stop what else uses them ({cause})")
 
 
+def _is_another_choice(request: Request, other: Request) -> bool:
+    """Tells whether two requests have the same prompt and limits, so that a long prompt is read once for all."""
+    return (
+        request.prompt is other.prompt
+        and request.max_new_tokens == other.max_new_tokens
+        and request.sampling.logit_bias == other.sampling.logit_bias
+    )
+
+
 class Engine:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
@@ -79,13 +89,17 @@ class Engine:
     def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
         """Queues all the requests, or raises and queues none. Returns a handle for each, to cancel it by.
 
-        `listener` is called on the engine's thread, and must neither block nor take long.
+        They share the batch equally with those of each other call. `listener` is called on the engine's thread, and
+        must neither block nor take long.
         """
         refuse_a_fork()
-        sequences = []
+        submission = object()
+        sequences: list[Sequence] = []
         for index, request in enumerate(requests):
-            self.limits.check(request)
-            sequences.append(Sequence(request, index, listener))
+            if not (sequences and _is_another_choice(request, sequences[-1].request)):
+                self.limits.check(request)
+                prompt = array("i", request.prompt)
+            sequences.append(Sequence(request, prompt, submission, index, listener))
         with self._lock:
             if self._closed:
                 raise DeviceError("the model was closed: load it again")

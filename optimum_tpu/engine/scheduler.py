@@ -1,19 +1,19 @@
-"""Chooses the tokens of each step, first come first served. There is no tensor here."""
+"""Chooses the tokens of each step. There is no tensor here."""
 
 import time
-from collections import OrderedDict
 
 from optimum_tpu.engine.cache import CacheManager
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Chunk, Step
+from optimum_tpu.engine.turns import Turns
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.cache = CacheManager(limits)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = Turns()
         self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences mostly precede the prompts
         self.prefix_hit_tokens = 0
         self.preemptions = 0
@@ -21,10 +21,10 @@ class Scheduler:
         self._without_room: Sequence | None = None  # it is not tried again until something has been released
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         if sequence in self.running:
             self._release(sequence)
 
@@ -36,6 +36,7 @@ class Scheduler:
         # no younger sequence has to sit that step out.
         budget = self.limits.max_step_tokens
         preemptions = self.preemptions
+        self._make_way()
         for sequence in list(self.running):
             if budget > 0 and sequence in self.running and (chunk := self._next_chunk(sequence, budget)):
                 chunks.append(chunk)
@@ -71,11 +72,17 @@ class Scheduler:
         has_room = all(self.cache.reserve(chunk.sequence, chunk.start + count) for chunk, count in zip(decodes, counts))
         return max(counts) if has_room else 1
 
+    def _make_way(self) -> None:
+        """Preempts one sequence of a submission that has more than its share, if the one that is next cannot start."""
+        submission = self.waiting.over_its_share()
+        if submission and (not self._free_batch_indices or self.waiting.first() is self._without_room):
+            self._preempt(next(sequence for sequence in reversed(self.running) if sequence.submission is submission))
+
     def _admit_next(self) -> Sequence | None:
-        """Starts the sequence that has waited longest, from its longest cached prefix, if there is room for it."""
+        """Starts the sequence whose turn it is, from its longest cached prefix, if there is room for it."""
         if not self.waiting or not self._free_batch_indices:
             return None
-        sequence = next(iter(self.waiting))
+        sequence = self.waiting.first()
         if sequence is self._without_room:
             return None
         matched = self.cache.match(sequence)
@@ -90,7 +97,7 @@ class Scheduler:
             sequence.queued_seconds = time.monotonic() - sequence.submitted
             sequence.cached_tokens = matched
             self.prefix_hit_tokens += matched
-        del self.waiting[sequence]
+        self.waiting.note_start(sequence)
         self.running[sequence] = None
         return sequence
 
@@ -106,21 +113,20 @@ class Scheduler:
             return Chunk(sequence, start, length, True)
         furthest = min(length, start + budget)
         while not self.cache.reserve(sequence, furthest):
-            if self._preempt_youngest() is sequence:
+            youngest = next(reversed(self.running))
+            self._preempt(youngest)
+            if youngest is sequence:
                 return None
         stop = self.cache.chunk_stop(sequence, furthest)
         sequence.computed = stop
         self.cache.commit(sequence)
         return Chunk(sequence, start, stop, stop == length)
 
-    def _preempt_youngest(self) -> Sequence:
-        """Sends the youngest sequence back to the head of the queue, from where it will be computed again."""
-        youngest = next(reversed(self.running))
-        self._release(youngest)
-        self.waiting[youngest] = None
-        self.waiting.move_to_end(youngest, last=False)
+    def _preempt(self, sequence: Sequence) -> None:
+        """Sends a sequence back to the head of the queue, from where it will be computed again."""
+        self._release(sequence)
+        self.waiting.prepend(sequence)
         self.preemptions += 1
-        return youngest
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
@@ -128,3 +134,4 @@ class Scheduler:
         sequence.computed = 0
         self._free_batch_indices.append(sequence.batch_index)
         del self.running[sequence]
+        self.waiting.note_stop(sequence)

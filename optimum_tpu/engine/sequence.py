@@ -11,11 +11,14 @@ from optimum_tpu.engine.request import NO_TOKEN, Listener, Request, Token
 
 
 class Sequence:
-    def __init__(self, request: Request, index: int, listener: Listener) -> None:
+    def __init__(
+        self, request: Request, prompt: array, submission: abc.Hashable, index: int, listener: Listener
+    ) -> None:
         self.request = request
+        self.submission = submission  # the same for all that were submitted together
         self.index = index
         self.listener = listener
-        self.tokens = array("i", request.prompt)  # and those generated, once they are read
+        self.tokens = prompt[:]  # and those generated, once they are read
         self.length = len(self.tokens)  # with those that are drawn on the devices, but not yet read
         self.max_length = self.length + request.max_new_tokens
         self.final_tokens = frozenset((*request.eos_token_ids, NO_TOKEN))
@@ -28,8 +31,8 @@ class Sequence:
         self._page_keys: list[bytes] = []
 
         # The prompt's positions that the caller still wants scored, and the scores that have not been reported yet.
-        prompt = len(request.prompt)
-        self.unscored = range(prompt - 1) if request.prompt_logprobs else range(prompt - request.logits, prompt)
+        end = len(prompt)
+        self.unscored = range(end - 1) if request.prompt_logprobs else range(end - request.logits, end)
         self.prompt_logprobs = [Token(self.tokens[0])] if request.prompt_logprobs else []
         self.logits: list[np.ndarray] = []
 

@@ -5,9 +5,9 @@ Where the limits ask for it, the device also keeps each sequence's tokens in a s
 
 import subprocess
 import sys
-import threading
 from collections import Counter
 from functools import cache
+from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest import mock
 
@@ -106,11 +106,15 @@ def solo(request):
 
 @st.composite
 def arrivals(draw):
-    """Prompts from two letters share many prefixes. Some requests ask for logits, as hand-written loops do."""
+    """Prompts from two letters share many prefixes. Some requests ask for logits, as hand-written loops do.
+
+    Some come with others of the same prompt, like the choices of one HTTP request, which take turns with the rest.
+    """
     prompt = draw(st.lists(st.integers(0, 1), min_size=1, max_size=12))
     new, logits = draw(st.integers(0, 8)), draw(st.integers(0, len(prompt)))
     request = Request(prompt, new, eos_token_ids={EOS}, logits=0 if new else logits)
-    return SimpleNamespace(request=request, step=draw(st.integers(0, 15)), cancel=draw(st.none() | st.integers(0, 8)))
+    step, cancel = draw(st.integers(0, 15)), draw(st.none() | st.integers(0, 8))
+    return SimpleNamespace(request=request, step=step, cancel=cancel, choices=draw(st.sampled_from([1, 1, 2, 5])))
 
 
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
@@ -126,8 +130,8 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
 
     def submit(job):
-        job.updates, job.ended = [], threading.Event()
-        job.handles = engine.submit([job.request], lambda x: (job.updates.append(x), x.finish and job.ended.set()))
+        job.updates = [[] for _ in range(job.choices)]
+        job.handles = engine.submit([job.request] * job.choices, lambda x: job.updates[x.index].append(x))
 
     def audit(pool, size, blocks):
         held = Counter(blocks)
@@ -157,10 +161,11 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
     assert not faults
     assert engine.stats().used_pages == 0
     assert not with_slots or scheduler.cache.slots.pool.free == limits.state_slots
-    for job in jobs:
-        request, (*earlier, last) = job.request, job.updates
-        assert job.ended.is_set() and not any(update.finish for update in earlier)
-        tokens = [token for update in job.updates for token in update.tokens]
+    assert not scheduler.waiting and not scheduler.waiting._shares
+    for request, updates in [(job.request, updates) for job in jobs for updates in job.updates]:
+        *earlier, last = updates
+        assert last.finish and not any(update.finish for update in earlier)
+        tokens = [token for update in updates for token in update.tokens]
         if last.finish == "cancelled":
             assert tokens == solo(request)[: len(tokens)]
             continue
@@ -230,6 +235,49 @@ def test_a_request_that_waits_for_room_is_not_matched_again_at_every_step():
     with mock.patch.object(engine._scheduler.cache, "match", wraps=engine._scheduler.cache.match) as match:
         assert engine.complete(requests) == [solo(request) for request in requests]
     assert match.call_count == 3
+
+
+def run_with_a_newcomer(crowd, newcomers, pages):
+    """Submits the newcomers after the crowd's tenth step. Returns the engine, and the prompts in each later step."""
+    executor = DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, pages, pace=PACES[1])))
+    engine, steps, forward, replies = Engine(executor), [], executor.forward, [[] for _ in newcomers]
+
+    def note(step):
+        steps.append(Counter(chunk.sequence.request.prompt[0] for chunk in step.chunks))
+        if len(steps) == 10:
+            engine.submit(newcomers, lambda update: replies[update.index].extend(update.tokens))
+        forward(step)
+
+    executor.forward = note
+    assert engine.complete(crowd) == [solo(request) for request in crowd]
+    engine.close()
+    assert replies == [solo(request) for request in newcomers]
+    return engine, steps[10:]
+
+
+@pytest.mark.parametrize(("sequences", "pages"), [(7, 64), (3, 16)], ids=["no place", "no pages"])
+def test_a_newcomer_need_not_wait_for_a_request_that_fills_the_engine(sequences, pages):
+    crowd = [Request([1, *[index] * 8], 40) for index in range(sequences)]
+    _, steps = run_with_a_newcomer(crowd, [Request([2] * 12, 1)], pages)
+    assert any(2 in step for step in steps[:3])  # it is tried, another is preempted, and it starts
+
+
+def test_two_requests_of_many_sequences_share_the_batch_equally_and_then_leave_each_other_alone():
+    engine, steps = run_with_a_newcomer([Request([1], 40)] * 16, [Request([2], 30)] * 2, pages=64)
+    assert steps[4:30] == [{1: 2, 2: 2}] * 26 and engine.stats().preemptions == 2
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["as generate() submits", "as a batch job submits"])
+def test_one_callers_requests_run_in_their_order_and_none_is_preempted(together):
+    executor = DeviceExecutor(ToyPrograms(Limits(VOCABULARY, 64, 4, 16, 4, 64)))
+    engine, started, forward, updates = Engine(executor), [], executor.forward, SimpleQueue()
+    executor.forward = lambda step: (started.extend(x.request for x in step.admitted), forward(step))
+    requests = [Request([1, 2], 5 + 7 * index % 11) for index in range(20)]
+    for submitted in [requests] if together else [[request] for request in requests]:
+        engine.submit(submitted, lambda update: update.finish and updates.put(update))
+    assert all(updates.get(timeout=60).finish == "length" for _ in requests)
+    engine.close()
+    assert started == requests and engine.stats().preemptions == 0
 
 
 def test_the_pages_of_a_reply_serve_the_next_turn():
