@@ -4,6 +4,7 @@ import argparse
 import ipaddress
 import logging
 import os
+import re
 import signal
 import sys
 from dataclasses import fields
@@ -16,7 +17,7 @@ from optimum_tpu.server.settings import Settings, default_http_processes
 _LIMITS = [option for option in fields(Settings) if option.metadata]
 _SWITCHES = ("trust_remote_code", "json_output", "skip_warmup", "allow_special_tokens")
 _NAMED_LIKE_THEIR_VARIABLES = (
-    *"model_id revision dtype quantize max_total_tokens max_batch_size api_key log_level http_processes".split(),
+    *"model_id revision dtype quantize max_total_tokens max_batch_size log_level http_processes".split(),
     *_SWITCHES,
     *(option.name for option in _LIMITS),
 )
@@ -50,6 +51,8 @@ _LOG_LEVELS = {
     "warning": "WARNING",
     "error": "ERROR",
 }
+_ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _FOLLOWER_EXTRA_SECONDS = 10  # for the first host to close the model, once it has drained
 logger = logging.getLogger(__name__)
 
@@ -115,7 +118,7 @@ def configure(args: argparse.Namespace) -> Settings:
     return Settings(
         hostname=args.hostname or _address_variable() or Settings.hostname,
         port=args.port,
-        api_key=args.api_key,
+        api_key=_api_key(os.environ.get("API_KEY") if args.api_key is None else args.api_key),
         cors_allow_origin=_origins(args.cors_allow_origin or [os.environ.get("CORS_ALLOW_ORIGIN", "")]),
         log_level=log_level,
         json_output=args.json_output,
@@ -142,9 +145,33 @@ def _log_level(given: str) -> str:
     return _LOG_LEVELS[name]
 
 
+def _api_key(given: str | None) -> str | None:
+    """Returns the key without the white space around it, which no header can carry."""
+    if given is None:
+        return None
+    key = given.strip()
+    if not key:
+        raise InvalidInputError("--api-key (API_KEY) is empty: give it a key, or unset it to let everybody in")
+    if not key.isprintable():
+        raise InvalidInputError("--api-key (API_KEY) has a line break or a control character, which no client can send")
+    return key
+
+
 def _origins(lists: list[str]) -> tuple[str, ...]:
     """Returns the origins in texts that each list some, between commas or spaces."""
-    return tuple(origin for text in lists for origin in text.replace(",", " ").split())
+    return tuple(_origin(origin) for text in lists for origin in text.replace(",", " ").split())
+
+
+def _origin(given: str) -> str:
+    """Returns an origin as a browser spells it, or refuses one that no browser would ever send."""
+    if given in ("*", "null"):
+        return given
+    origin = given.lower().removesuffix("/")
+    if not (match := _ORIGIN.fullmatch(origin)):
+        raise InvalidInputError(
+            f"--cors-allow-origin (CORS_ALLOW_ORIGIN) must look like https://example.com:8080, or be *, not {given}"
+        )
+    return origin.removesuffix(_DEFAULT_PORTS.get(match["scheme"], ""))
 
 
 def _check_other_flags(args: argparse.Namespace) -> None:

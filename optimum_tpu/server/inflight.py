@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from optimum_tpu.engine.request import Update
@@ -13,6 +14,7 @@ from optimum_tpu.server.metrics import Lengths, Timings
 from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 BACKLOG = 1024  # tokens of each sequence that may wait for a client whose connection is full
+_PIECES_AT_ONCE = 32  # a reader writes so many before the other streams get their turn: 4 ms with 20 logprobs each
 
 
 class InflightRequest:
@@ -33,7 +35,7 @@ class InflightRequest:
         self._hub = hub
         self._on_end = on_end
         self._unfinished = len(decoders)
-        self._pieces: list[Piece] = []  # those that nobody has read yet
+        self._pieces: deque[Piece] = deque()  # those that nobody has read yet
         self._changed = asyncio.Event()
         self._is_streamed = False  # a reader of the whole reply need not wake before its end
         self._sending = False  # the reader is busy with earlier pieces
@@ -70,15 +72,16 @@ class InflightRequest:
         )
 
     async def stream(self) -> AsyncIterator[list[Piece]]:
-        """Yields the pieces that have arrived since the last time. Raises the error, if the request fails."""
+        """Yields the pieces as they arrive, a few at a time. Raises the error, if the request fails."""
         self._is_streamed = True
         while self._unfinished or self._pieces:
             if self._pieces:
-                pieces = self._pieces
-                self._pieces = []
+                pieces = [self._pieces.popleft() for _ in range(min(len(self._pieces), _PIECES_AT_ONCE))]
                 self._sending = True
                 yield pieces
                 self._sending = False
+                if self._pieces:
+                    await asyncio.sleep(0)
             else:
                 self._changed.clear()
                 await self._changed.wait()
@@ -120,6 +123,7 @@ class InflightRequest:
         if update.prompt and any(math.isnan(token.logprob or 0) for token in update.prompt):
             raise DeviceError("the logits are not finite (float16 can overflow: try bfloat16)")
         if self._sending and len(self._pieces) + len(update.tokens) > BACKLOG * len(self.decoders):
+            self._pieces.clear()
             raise ApiError("incomplete_generation", "Incomplete generation: the client stopped reading")
 
     def _add(self, pieces: list[Piece], queued_seconds: float) -> None:

@@ -1,17 +1,22 @@
 """The server's sockets, and the HTTP server on them."""
 
+import asyncio
 import gc
 import socket
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.app import create_app
+from optimum_tpu.server.connections import Connection
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _PENDING_CONNECTIONS = 2048
+_LAST_WORDS_SECONDS = 1  # after the grace period, for the errors to be sent
 
 
 def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
@@ -46,17 +51,33 @@ def url_of(listener: socket.socket, settings: Settings) -> str:
     return f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    """Ends the requests that outlast the grace period with an error, before uvicorn cuts them off."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        grace = self._service.settings.graceful_termination_timeout
+        asyncio.get_running_loop().call_later(grace, self._service.give_up)
+        await super().shutdown(sockets)
+
+
 def http_server(service: Service) -> uvicorn.Server:
+    settings = service.settings
+    connection: Any = partial(Connection, client_timeout=settings.client_timeout)
     config = uvicorn.Config(
         create_app(service),
+        http=connection,
         log_config=None,
         access_log=False,  # a URL can hold a key
         server_header=False,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=service.settings.graceful_termination_timeout,
+        timeout_graceful_shutdown=settings.graceful_termination_timeout + _LAST_WORDS_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config, service)
 
 
 def freeze_garbage_collection() -> None:

@@ -12,7 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.responses import error_response
+from optimum_tpu.server.service import shutdown_error
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.server.uploads import Uploads
+
+_STALLED_UPLOADS = ("request_timeout", "overloaded")  # the rest of such a body is not worth waiting for
 
 
 class GuardMiddleware:
@@ -22,17 +26,34 @@ class GuardMiddleware:
         self._app = app
         self._settings = settings
         self._public_paths = public_paths
+        self._uploads = Uploads(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        has_replied = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
+            await send(message)
+
+        try:
+            await self._guard(scope, receive, send_and_note)
+        except asyncio.CancelledError:  # by uvicorn as it shuts down, which would answer with a bare 500
+            if not has_replied:
+                await error_response(shutdown_error(), scope["path"])(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             self._check_key(request)
-            body = await self._read_body(request)
+            body = await self._uploads.read(request)
         except ApiError as error:
             response = error_response(error, scope["path"])
+            if error.kind in _STALLED_UPLOADS:
+                response.headers["connection"] = "close"
             await response(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -44,21 +65,11 @@ class GuardMiddleware:
         is_public = request.method in ("GET", "HEAD") and request.scope["path"] in self._public_paths
         if not key or is_public:
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), key.encode()):
-            raise ApiError("unauthorized", "send the server's key in the header `Authorization: Bearer KEY`")
-
-    async def _read_body(self, request: Request) -> bytes:
-        limit = self._settings.payload_limit
-        too_large = ApiError("payload_too_large", f"the body can have at most {limit} bytes (--payload-limit)")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-        return bytes(body)
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offered = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+        if not any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for given in offered):
+            message = "send the server's key in the header `Authorization: Bearer KEY`, or in `x-api-key`"
+            raise ApiError("unauthorized", message)
 
     async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Runs the route on the body that was read, and cancels it if the client hangs up first."""

@@ -5,9 +5,11 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange
@@ -20,6 +22,8 @@ from optimum_tpu.server.settings import Settings
 T = TypeVar("T")
 ExchangeT = TypeVar("ExchangeT", bound=Exchange)
 _WATCHDOG_SECONDS = 0.5
+_LARGE_BODY_BYTES = 100_000  # about a tenth of a second of tokenizing
+_has_large_body = ContextVar("has_large_body", default=False)  # of the current request
 logger = logging.getLogger(__name__)
 
 
@@ -31,6 +35,11 @@ class Places(Protocol):
     def release(self) -> None: ...
 
 
+def shutdown_error() -> ApiError:
+    """Returns the error of a request that has outlasted the grace period."""
+    return ApiError("incomplete_generation", "Incomplete generation: the server is shutting down")
+
+
 class Service:
     def __init__(self, settings: Settings, hub: Hub, places: Places) -> None:
         self.settings = settings
@@ -38,6 +47,9 @@ class Service:
         self._places = places
         self._model: ServedModel | None = None
         self._workers = ThreadPoolExecutor(settings.validation_workers, "optimum-tpu worker")
+        # Large bodies have workers of their own, so that a small request never waits behind them.
+        self._large_body_workers = ThreadPoolExecutor(ceil_div(settings.validation_workers, 2), "optimum-tpu worker")
+        self._has_given_up = False
         # The server gives each request a task. Its value is None until the request reaches the engine.
         self._admitted: dict[asyncio.Task, InflightRequest | None] = {}
 
@@ -61,21 +73,34 @@ class Service:
             raise ApiError("healthcheck", "unhealthy: the engine's last step failed")
 
     async def run_in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Calls the function off the event loop."""
+        """Calls the function off the event loop. It is dropped if the client leaves before a worker is free."""
+        workers = self._large_body_workers if _has_large_body.get() else self._workers
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(workers, function, *arguments)
         except OptimumTPUError as error:
             raise ApiError.of(error) from None
 
     def admit(self) -> asyncio.Task:
         """Takes one of the places for the current request, until its generation or its task ends."""
-        if not self._places.acquire(blocking=False):
-            raise ApiError("overloaded", "Model is overloaded")
         task = asyncio.current_task()
         assert task
-        self._admitted[task] = None
-        task.add_done_callback(self._on_task_done)
+        if task not in self._admitted:
+            if not self._places.acquire(blocking=False):
+                raise ApiError("overloaded", "Model is overloaded")
+            self._admitted[task] = None
+            task.add_done_callback(self._on_task_done)
         return task
+
+    def admit_body(self, size: int, asks_for_generation: bool) -> None:
+        """Admits the current request before its body of `size` bytes is parsed, so that no more of them can wait."""
+        _has_large_body.set(size > _LARGE_BODY_BYTES)
+        try:
+            self.admit()
+        except ApiError as error:
+            if asks_for_generation:
+                self.hub.record(Arrived())
+                self._record_failure(error.kind)
+            raise
 
     async def start(self, prepare: Callable[[ServedModel], ExchangeT]) -> tuple[ExchangeT, InflightRequest]:
         """Admits a request, calls `prepare` on a worker thread, and submits the sequences that come of it."""
@@ -85,6 +110,8 @@ class Service:
             model = self.usable_model()
             task = self.admit()
             exchange = await self.run_in_worker(prepare, model)
+            if self._has_given_up:
+                raise shutdown_error()
             on_end = partial(self._on_request_end, task)
             inflight = InflightRequest(exchange.decoders, self.hub, arrival_time, on_end)
         except asyncio.CancelledError:
@@ -110,9 +137,17 @@ class Service:
                 self.usable_model()
                 self.hub.probe()
             except ApiError as error:
-                for inflight in list(self._admitted.values()):
-                    if inflight:
-                        inflight.fail(ApiError.during_generation(error))
+                self._fail_all(ApiError.during_generation(error))
+
+    def give_up(self) -> None:
+        """Ends all generation with an error, since the grace period is over."""
+        self._has_given_up = True
+        self._fail_all(shutdown_error())
+
+    def _fail_all(self, error: ApiError) -> None:
+        for inflight in list(self._admitted.values()):
+            if inflight:
+                inflight.fail(error)
 
     def _free_place(self, task: asyncio.Task) -> InflightRequest | None:
         """Gives up the task's place if it still has one, and returns the request that it had under way."""

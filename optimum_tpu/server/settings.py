@@ -46,12 +46,13 @@ class Settings:
     max_client_batch_size: int = _limit(128, "sequences in a request: prompts times `n`")
     payload_limit: int = _limit(2_000_000, "bytes in a request's body")
     validation_workers: int = _limit(4, "threads that tokenize, apply templates and build grammars")
+    client_timeout: int = _limit(60, "seconds for a body to arrive, and for a client to read on")
     stall_timeout: int = _limit(120, "seconds after which a step counts as stalled")
     graceful_termination_timeout: int = _limit(90, "seconds that requests get to finish after SIGTERM")
 
-    def check(self, limit: str, what: str, value: int) -> None:
+    def check(self, limit: str, what: str, value: int, error: type[Exception] = InvalidInputError) -> None:
         """Refuses a value above the field named `limit`. The message calls it `what`, and names the flag."""
         most = getattr(self, limit)
         if most is not None and value > most:
             flag = "--" + limit.replace("_", "-")
-            raise InvalidInputError(f"{what} can be at most {most} ({flag}), not {value}")
+            raise error(f"{what} can be at most {most} ({flag}), not {value}")

@@ -37,6 +37,7 @@ GIVEN = {
     "max-batch-size": "13",
     "graceful-termination-timeout": "14",
     "http-processes": "15",
+    "client-timeout": "16",
 }
 
 
@@ -73,8 +74,18 @@ def test_a_flag_beats_vertexs_variable_which_beats_the_images(read):
 
 
 def test_the_variables_that_containers_set_are_understood(read):
-    assert read(HOSTNAME="tgi-5d4f", API_KEY="", ENV="/etc/profile", LOG_LEVEL="info,router=debug") == read()
+    assert read(HOSTNAME="tgi-5d4f", PORT="", ENV="/etc/profile", LOG_LEVEL="info,router=debug") == read()
     assert read(QUANTIZATION="1")[1].quantize == "int8"
+
+
+def test_a_key_loses_the_white_space_that_a_file_gave_it(read):
+    assert read(API_KEY="sesame\n")[2].api_key == read("--api-key", " sesame\r\n")[2].api_key == "sesame"
+
+
+def test_an_origin_is_spelled_as_a_browser_sends_it(read):
+    origins = read(CORS_ALLOW_ORIGIN="https://D.example/ HTTP://a.example:80,https://a.example:8443 http://[::1]:443 *")
+    expected = ("https://d.example", "http://a.example", "https://a.example:8443", "http://[::1]:443", "*")
+    assert origins[2].cors_allow_origin == expected
 
 
 def test_flags_that_only_tune_tgi_get_a_warning(read, caplog):
@@ -91,6 +102,13 @@ def test_flags_that_only_tune_tgi_get_a_warning(read, caplog):
         ([], {"QUANTIZE": "awq"}, "quantize"),
         ([], {"TRUST_REMOTE_CODE": "perhaps"}, "TRUST_REMOTE_CODE"),
         ([], {"LOG_LEVEL": "loud"}, "LOG_LEVEL"),
+        ([], {"API_KEY": ""}, "API_KEY"),
+        ([], {"API_KEY": " \n"}, "API_KEY"),
+        ([], {"API_KEY": "two\nlines"}, "API_KEY"),
+        (["--api-key", ""], {"API_KEY": "sesame"}, "--api-key"),
+        (["--cors-allow-origin", "a.example"], {}, "--cors-allow-origin"),
+        (["--cors-allow-origin", "https://a.example/app"], {}, "--cors-allow-origin"),
+        (["--cors-allow-origin", "https://*.example"], {}, "--cors-allow-origin"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(read, flags, variables, name):

@@ -32,7 +32,7 @@ def test_the_key_guards_everything_but_health_and_metrics(serve):
     public = {("GET", path) for path in ("/", "/health", "/ping", "/metrics", "/well")}
     for stranger in (Client(client.url), Client(client.url, "sesamé")):
         assert {route for route in routes if stranger.request(*route).status_code != 401} == public
-    assert {client.request(*route).status_code for route in routes} == {200, 422}
+    assert {client.request(*route).status_code for route in routes} == {200, 400, 422}
 
 
 def test_cors_lets_in_the_named_origins_without_a_key(serve):
@@ -122,7 +122,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, step
         return await slow
 
     *tokens, last = asyncio.run(main())
-    assert len(tokens) == 1 + 3 * MAX_REPEATS and last["error"]["code"] == "incomplete_generation"
+    assert len(tokens) == 1 and last["error"]["code"] == "incomplete_generation"  # the backlog was dropped
 
 
 def test_a_stalled_engine_turns_health_to_503_and_fails_its_requests(serve, steps):

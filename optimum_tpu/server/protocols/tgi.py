@@ -87,6 +87,8 @@ class GenerateExchange:
         self._streamed_texts: list[str] = []
         self.prompt_characters = len(body.inputs)
 
+        if not given.truncate:
+            model.check_length(body.inputs)
         prompt = _truncated(model.tokenizer.encode(body.inputs), given.truncate)
         parameters = _generation_parameters(body, model)
         # Each draws its own seed, which repeats it when sent back.
@@ -167,6 +169,7 @@ class GenerateExchange:
 
 def tokenize(body: GenerateBody, model: ServedModel) -> list[Json]:
     """Returns the reply of `/tokenize`."""
+    model.for_counting().check_length(body.inputs)
     return _truncated(token_listing(body.inputs, model.tokenizer), body.parameters.truncate)
 
 
