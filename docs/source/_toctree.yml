@@ -22,6 +22,8 @@
       title: Deploy on GKE and Vertex AI
     - local: howto/torch-xla
       title: Run on torch_xla
+    - local: howto/agents
+      title: Point an agent at the server
     - local: howto/batch-jobs
       title: Run batch jobs
     - local: howto/evaluation
@@ -54,6 +56,8 @@
       title: Command line
     - local: reference/http-api
       title: HTTP API
+    - local: reference/agent-apis
+      title: Responses and Messages
     - local: reference/compile-cache
       title: Compile cache
     - local: reference/architectures
