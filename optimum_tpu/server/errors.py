@@ -89,13 +89,13 @@ class _PromptTooLong(ApiError):
 
     def __init__(self, message: str) -> None:
         super().__init__("validation", message)
-        self._message = message
+        self._wording = f"prompt is too long: {message}"  # Anthropic's, which LangChain looks for in OpenAI's too
 
     def status(self, path: str) -> int:
         return 400 if path.startswith(_OPENAI_ROUTES) else super().status(path)
 
     def for_openai(self) -> Json:
-        return super().for_openai() | {"code": "context_length_exceeded"}
+        return super().for_openai() | {"message": self._wording, "code": "context_length_exceeded"}
 
     def for_anthropic(self) -> Json:
-        return super().for_anthropic() | {"message": f"prompt is too long: {self._message}"}
+        return super().for_anthropic() | {"message": self._wording}

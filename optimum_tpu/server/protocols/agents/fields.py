@@ -32,7 +32,7 @@ def by_type(union: Any, default: str | None = None) -> WrapValidator:
         if not isinstance(name, str):
             raise ValueError("expected a string as `type`")
         if name not in classes:
-            raise ValueError(f"the type `{name:.64}` is not supported, only {', '.join(classes)}")
+            raise ValueError(f"the type {name[:64]!a} is not supported, only {', '.join(classes)}")
         return classes[name].model_validate(value | {"type": name})
 
     return WrapValidator(validate)

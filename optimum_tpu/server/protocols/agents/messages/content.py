@@ -76,5 +76,5 @@ class InputMessage(Body):
         return self
 
     def fragments(self) -> list[Message]:
-        """Returns a message for each block."""
-        return [block.to_message(self.role) for block in self.content]
+        """Returns a message for each block, or an empty one if there is none."""
+        return [block.to_message(self.role) for block in self.content] or [Message(self.role, "")]
