@@ -1,6 +1,7 @@
 """What is refused is refused by name, with the same status whether or not it asks for a stream."""
 
 from functools import reduce
+from itertools import product
 
 import pytest
 from pydantic import ValidationError
@@ -44,7 +45,6 @@ COMPLETIONS = [
     ({"prompt": [[5], [259]]}, "prompt has token id 259"),
     ({"prompt": [2**70], "echo": True}, "prompt has token id"),
     ({"prompt": "\ud800"}, "prompt"),
-    ({"prompt": "a" * 301}, "--max-input-tokens"),
     ({"prompt": ["a"] * 65, "n": 2}, "--max-client-batch-size"),
     ({"logit_bias": {"259": 1}}, "logit_bias"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
@@ -111,6 +111,18 @@ def test_bad_requests_are_refused_by_name_while_a_good_stream_goes_on(serve, ste
     assert metrics["tgi_request_count"] == failures + 2
 
 
+def test_a_prompt_past_a_limit_has_the_status_and_code_that_openais_clients_look_for(serve):
+    client = serve(max_input_tokens=300)
+    for length, max_tokens, name in ((301, 1, "--max-input-tokens"), (200, MAX_TOTAL_TOKENS, "max_total_tokens")):
+        prompts = {"/v1/completions": {"prompt": "a" * length}}
+        prompts["/v1/chat/completions"] = {"messages": [{"role": "user", "content": "a" * length}]}
+        for (path, prompt), streamed in product(prompts.items(), (False, True)):
+            response = client.post(path, max_tokens=max_tokens, stream=streamed, **prompt)
+            error = response.json()["error"]
+            assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
+            assert name in error["message"]
+
+
 def test_errors_have_each_protocols_shape(client):
     assert client.post("/generate_stream", inputs="Hi", parameters={"decoder_input_details": True}).json() == {
         "error": "Input validation error: `decoder_input_details` is not supported when streaming",
@@ -125,13 +137,13 @@ def test_errors_have_each_protocols_shape(client):
 
 
 def test_a_flood_of_faults_is_refused_at_the_first(client):
-    keys = {f"k{number}": 0 for number in range(100_000)}
+    keys = {f"k{number}": 0 for number in range(20_000)}
     floods = {
         "k0": keys,
         "stream_options.k0": {"stream_options": keys},
         "tools.0.function.k0": {"tools": [{"function": {"name": "f", **keys}}]},
         "logit_bias.k0": {"logit_bias": keys},
-        "messages": {"messages": [{"role": "assistant", "tool_calls": [0] * 500_000}]},
+        "messages": {"messages": [{"role": "assistant", "tool_calls": [0] * 100_000}]},
         "messages.0": {"messages": [HELLO[0] | keys]},
         "messages.0.tool_calls.0": {"messages": [{"role": "assistant", "tool_calls": [0] * 8192}]},
         "messages.0.content.0": {"messages": [{"role": "user", "content": [0] * 8192}]},

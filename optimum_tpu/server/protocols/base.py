@@ -1,16 +1,17 @@
 """What the protocols share: the base of all bodies, the types of their fields, and the spelling of a grammar."""
 
-import json
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.server.parsing import parse_json
 from optimum_tpu.server.settings import MAX_STOP_CHARACTERS
-from optimum_tpu.text.schemas import GrammarSource, Json
+from optimum_tpu.text.schemas import GrammarSource, Json, closed
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf
 
@@ -24,16 +25,6 @@ def refused_if_set(reason: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
-
-
-def parse_if_string(value: Any) -> Any:
-    """Returns the object that a client may have sent as a string of JSON. An empty string is an empty object."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value or "{}")
-    except (ValueError, RecursionError):
-        raise ValueError("the string is not JSON") from None
 
 
 def finite(logprob: float | None) -> float | None:
@@ -70,18 +61,18 @@ class Body(BaseModel):
         """
         if not isinstance(value, dict):
             return value
-        given = {name: field for name, field in value.items() if field is not None}
+        names: Iterable[str] = value
         known = _field_names(cls)
-        if given.keys() <= known or cls.model_config.get("extra") != "forbid":
-            return given
-        first_unknown = next(name for name in given if name not in known)
-        return {name: given[name] for name in (*known, first_unknown) if name in given}
+        if cls.model_config.get("extra") == "forbid" and not known.issuperset(value):
+            unknown = (name for name, field in value.items() if name not in known and field is not None)
+            names = [*known, *islice(unknown, 1)]
+        return {name: value[name] for name in names if value.get(name) is not None}
 
 
 @cache
 def _field_names(body: type[Body]) -> frozenset[str]:
     """Returns the keys that a body takes."""
-    names = set()
+    names: set[str] = set()
     for name, field in body.model_fields.items():
         alias = field.validation_alias or name
         names.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]))
@@ -116,15 +107,24 @@ class ResponseFormat(Body):
         return self._schema(given)
 
     def _schema(self, given: Json | str | None) -> Json:
-        schema = None
-        with suppress(ValueError):
-            schema = parse_if_string(given)
+        schema = self._parsed(given) if isinstance(given, str) else given
         is_wrapped = self.type == "json_schema"
+        is_strict = False
         if is_wrapped and isinstance(schema, dict):
+            is_strict = bool(schema.get("strict"))
             schema = schema.get("schema")
         if not isinstance(schema, dict):
             raise self._takes("an object with a `schema`" if is_wrapped else "a schema as `value`")
-        return schema
+        return closed(schema) if is_strict else schema
+
+    def _parsed(self, text: str) -> Any:
+        """Returns a schema that was sent as a string of JSON. An empty string is an empty schema."""
+        try:
+            return parse_json(text or "{}")
+        except InvalidInputError:
+            raise
+        except ValueError:
+            raise self._takes("a schema, and the string is not JSON") from None
 
     def _takes(self, what: str) -> InvalidInputError:
         return InvalidInputError(f"a grammar of type {self.type} takes {what}")
