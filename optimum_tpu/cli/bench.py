@@ -34,6 +34,7 @@ WORKLOADS = (
     "kernel-check",
     "loading",
     "http",
+    "guards",
     "batch",
     "batch-memory",
 )
@@ -73,7 +74,7 @@ def _measure_server(args: argparse.Namespace) -> Iterable[Result]:
     from optimum_tpu.tools.bench import clients, http
 
     load = clients.Load(args.clients, args.requests)
-    return http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY"))
+    return http.load_server(args.url, args.protocol, load, os.environ.get("API_KEY", "").strip())
 
 
 def _measure_model(args: argparse.Namespace, subject: str) -> Iterable[Result]:

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.parsing import parse_json
 from optimum_tpu.server.service import Service
+from optimum_tpu.server.settings import Settings
 
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json\s*(;.*)?", re.IGNORECASE)
 _SMALL_BYTES = 4096  # such a body is parsed in about the time that it would take to hand it to a thread
@@ -38,18 +39,23 @@ async def _body_of(request: Request, adapter: TypeAdapter) -> Any:
     if not _JSON_TYPE.fullmatch(request.headers.get("content-type", "")):
         raise RequestValidationError([])
     content = await request.body()
-    parse = partial(_parse, content, adapter, service.settings.payload_limit)
+    parse = partial(_parse, content, adapter, service.settings)
     if len(content) <= _SMALL_BYTES:
         return parse()
     service.admit_body(len(content), asks_for_generation=not request.scope["path"].endswith(("tokenize", "tokens")))
     return await service.run_in_worker(parse)
 
 
-def _parse(content: bytes, adapter: TypeAdapter, payload_limit: int) -> Any:
-    """Returns the body, or raises its faults as FastAPI does. There are none to list if it is not JSON."""
+def _parse(content: bytes, adapter: TypeAdapter, settings: Settings) -> Any:
+    """Returns the body, or raises its faults as FastAPI does. There are none to list if it is not JSON.
+
+    A validator finds the settings as its context.
+    """
     faults: list[Any] = []
     try:
-        return adapter.validate_python(parse_json(content.decode("utf-8-sig"), payload_limit))
+        return adapter.validate_python(
+            parse_json(content.decode("utf-8-sig"), settings.payload_limit), context=settings
+        )
     except ValidationError as error:
         faults = error.errors(include_url=False, include_context=False, include_input=False)
     except InvalidInputError as error:

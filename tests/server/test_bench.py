@@ -7,6 +7,7 @@ import pytest
 
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.tools.bench import guards
 from optimum_tpu.tools.bench.clients import PROTOCOLS, Load, ServerError
 from optimum_tpu.tools.bench.http import load_server
 from optimum_tpu.tools.bench.request_sets import MODEL_CARD_SAMPLING
@@ -29,6 +30,15 @@ def test_it_counts_the_tokens_that_the_server_generated(serve, protocol, streame
     assert [list(result.details) for result in times] == [["p50", "p90", "p99"]] * (2 if streamed else 0)
     with pytest.raises(ServerError, match="401"):
         load_server(client.url, protocol, LOAD)
+
+
+def test_a_streams_gaps_are_measured_beside_requests_that_really_reach_the_server(client, monkeypatch):
+    monkeypatch.setattr(guards, "_STREAM", LOAD)
+    (result,) = guards.compare_with_usual(client.url, ["990,000 invalid tool calls"], seconds=0)
+    assert result.details["longest"] >= result.value >= 0 and list(result.peers) == ["the usual"]
+    assert client.metrics()['tgi_request_failure{err="validation"}'] >= 1
+    with pytest.raises(ServerError, match="failed"):  # this model's context is too short for it
+        list(guards.compare_with_usual(client.url, ["12 such echoes, which are allowed"], seconds=0))
 
 
 def test_a_server_that_is_not_there_is_an_error_of_one_line():

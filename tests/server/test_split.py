@@ -15,6 +15,7 @@ from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
 from tests.models import byte_tokenizer
 from tests.server.harness import PATIENCE, Client, wait_for
+from tests.server.test_guards import check_that_requests_take_turns
 
 pytestmark = pytest.mark.long
 PLACES = 12
@@ -124,6 +125,12 @@ def test_a_stalled_engine_fails_the_requests_of_a_front_end(split, steps):
     assert "has been in one step" in split.post("/generate", inputs="Hi").json()["error"]
     steps.allow()
     wait_for(lambda: {split.get("/health").status_code for _ in range(TRIES)} == {200})
+
+
+def test_requests_take_turns_whichever_front_end_they_reach(split, loaded, steps):
+    check_that_requests_take_turns(split, loaded, steps)
+    steps.allow()
+    wait_for(lambda: is_idle(loaded))
 
 
 def test_a_front_end_loads_no_runtime(split):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.model import ServedModel
@@ -17,15 +17,21 @@ from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece
 
 
+def _check_number(instances: Any, info: ValidationInfo) -> Any:
+    """Refuses too many instances before any of them is validated."""
+    if isinstance(instances, list) and info.context:
+        info.context.check("max_client_batch_size", "their number", len(instances))
+    return instances
+
+
 class VertexBody(Body):
-    instances: Annotated[list[AnyBody], Field(min_length=1, fail_fast=True)]
+    instances: Annotated[list[AnyBody], Field(min_length=1, fail_fast=True), BeforeValidator(_check_number)]
 
 
 class VertexExchange:
     """A request to Vertex AI's route, whose instances are each an exchange of their own."""
 
     def __init__(self, body: VertexBody, model: ServedModel) -> None:
-        model.settings.check("max_client_batch_size", "the number of `instances`", len(body.instances))
         self._instances = [_instance_exchange(instance, model) for instance in body.instances]
         self.decoders = [decoder for instance in self._instances for decoder in instance.decoders]
         self.prompt_characters = sum(instance.prompt_characters for instance in self._instances)

@@ -25,7 +25,7 @@ def load_server(url: str, protocol: str, load: Load, key: str | None = None) -> 
     if protocol not in PROTOCOLS:
         raise InvalidInputError(f"the protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
     processes = min(ceil_div(load.clients, _CLIENTS_PER_PROCESS), ceil_div(os.cpu_count() or 1, 2))
-    traces = _run_clients(Client(url, protocol, load, key), processes)
+    traces = run_clients(Client(url, protocol, load, key), processes)
 
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     tokens = sum(trace.tokens for trace in traces)
@@ -38,7 +38,7 @@ def load_server(url: str, protocol: str, load: Load, key: str | None = None) -> 
     return results
 
 
-def _run_clients(client: Client, processes: int) -> list[Trace]:
+def run_clients(client: Client, processes: int) -> list[Trace]:
     """Shares the load out among the processes, which start together once all have loaded their modules."""
     prompts = client.load.prompts()
     with ExitStack() as stack:

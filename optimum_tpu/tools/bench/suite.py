@@ -27,7 +27,7 @@ from optimum_tpu.tools.bench.request_sets import request_sets_for
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
 
-_OTHER_ENGINE_WORKLOADS = ("decode", "prefill", "prefix", "turn", "scaling", "int8", "http")
+_OTHER_ENGINE_WORKLOADS = ("decode", "prefill", "prefix", "turn", "scaling", "int8", "http", "guards")
 _MANY_SHAPES = {"many", "crowd", "traffic", "decode", "prefix", "turn", "scaling"}
 
 
@@ -148,9 +148,13 @@ def _measure_engine(
             greedy = {"greedy": engine.throughput(request_sets["one"]).value} if name == "sampled" else {}
             yield replace(engine.throughput(request_sets[name]), peers=peer_rates[name] | greedy)
         elif name == "http":
-            from optimum_tpu.tools.bench import serving  # only this workload needs FastAPI
+            from optimum_tpu.tools.bench import serving  # only these two workloads need FastAPI
 
             yield from serving.measure(model._loaded, subject.tokenizer())
+        elif name == "guards":
+            from optimum_tpu.tools.bench import guards
+
+            yield from guards.measure(model._loaded, subject.tokenizer())
         elif name in others:
             yield from others[name]()
     unquantized = engine.throughput(request_sets["one"]) if "int8" in workloads else None
