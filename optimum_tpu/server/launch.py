@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from typing import Protocol
 
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.options import LoadOptions
-from optimum_tpu.server.listening import freeze_garbage_collection
+from optimum_tpu.server.listening import tune_interpreter
 from optimum_tpu.server.model import ModelInfo
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.server.single import SingleServer
@@ -22,7 +21,6 @@ from optimum_tpu.server.split.server import SplitServer
 from optimum_tpu.text.model import TextModel, load_text_model
 
 _LAST_STEP_SECONDS = 5
-_SWITCH_SECONDS = 0.0005
 logger = logging.getLogger(__name__)
 
 
@@ -79,13 +77,6 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
         logging.shutdown()
         os._exit(status)  # a download, a compilation or a stalled step cannot be interrupted, and Python would wait
     return status
-
-
-def tune_interpreter() -> None:
-    """Sets the engine's process up for serving, once the model is loaded."""
-    freeze_garbage_collection()
-    # The engine gives up the interpreter lock for each launch. A busy event loop would keep it for 5 ms each time.
-    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import socket
+import sys
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from optimum_tpu.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _PENDING_CONNECTIONS = 2048
+_SWITCH_SECONDS = 0.0005
 _LAST_WORDS_SECONDS = 1  # after the grace period, for the errors to be sent
 
 
@@ -80,7 +82,11 @@ def http_server(service: Service) -> uvicorn.Server:
     return _Server(config, service)
 
 
-def freeze_garbage_collection() -> None:
-    """Hides what exists now from the collector, or all streams would pause while it walks the frameworks' objects."""
+def tune_interpreter() -> None:
+    """Sets a process up for serving, once the model is loaded."""
+    # What exists now is hidden from the collector, or all streams would pause while it walks the frameworks' objects.
     gc.collect()
     gc.freeze()
+    # The engine gives up the interpreter lock for each launch, and the event loop for each read and write. A busy
+    # thread would keep it for 5 ms each time.
+    sys.setswitchinterval(_SWITCH_SECONDS)

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from transformers.utils import HF_MODULES_CACHE
 
 from optimum_tpu.server import logs
-from optimum_tpu.server.listening import freeze_garbage_collection, http_server
+from optimum_tpu.server.listening import http_server, tune_interpreter
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.service import Service
 from optimum_tpu.server.settings import Settings
@@ -74,5 +74,5 @@ async def _take_messages(
 
 def _prepare(pickled_info: bytes, settings: Settings) -> ServedModel:
     model = ServedModel(pickle.loads(pickled_info), settings)
-    freeze_garbage_collection()
+    tune_interpreter()
     return model

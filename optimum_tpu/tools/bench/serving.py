@@ -10,7 +10,8 @@ from queue import SimpleQueue
 from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.loading.load import Loaded
-from optimum_tpu.server.launch import in_background, tune_interpreter
+from optimum_tpu.server.launch import in_background
+from optimum_tpu.server.listening import tune_interpreter
 from optimum_tpu.server.settings import Settings, default_http_processes
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
