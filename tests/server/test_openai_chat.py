@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from optimum_tpu.server.protocols.chat import _StreamedCalls
 from optimum_tpu.server.protocols.chat_body import ChatBody
@@ -118,7 +119,7 @@ def test_calls_are_streamed_as_they_are_written_and_the_sdk_joins_them_to_the_wh
 
     http_client = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(base_url=f"{client.url}/v1", api_key="dummy", http_client=http_client) as sdk:
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in sdk.chat.completions.create(model="any", messages=HELLO, stream=True, **body):
             state.handle_chunk(chunk)
     (joined,) = state.get_final_completion().choices
