@@ -29,7 +29,7 @@ def add_prompts(
     work = tiles(prompt_starts, tokens, CHUNK_TOKENS)
     shapes = {
         "decay": jax.ShapeDtypeStruct((tokens, heads, 1), jnp.float32),
-        "scores": jax.ShapeDtypeStruct((tokens, heads, CHUNK_TOKENS), jnp.bfloat16),
+        "scores": jax.ShapeDtypeStruct((tokens, heads, CHUNK_TOKENS), jnp.float32),
     }
     if "beta" in inputs:
         shapes["inverse"] = jax.ShapeDtypeStruct((tokens, heads, CHUNK_TOKENS), jnp.float32)
@@ -74,7 +74,7 @@ def _product(x: Array, y: Array) -> Array:
 
 
 def _fine_product(x: Array, y: Array) -> Array:
-    """Multiplies in TF32. Where a token repeats, the inverse's terms cancel, and bfloat16 would leave too little."""
+    """Multiplies in TF32. Where a token repeats, the terms of these sums cancel, and bfloat16 would leave too little."""
     return jnp.matmul(x, y, precision=lax.Precision.HIGH)
 
 
@@ -113,10 +113,10 @@ def _carry(*refs: Any, columns: int) -> None:
         k = chunk.load(inputs["k"])
         decay = chunk.load(prepared["decay"])
         whole_decay = prepared["decay"][jnp.minimum(first + CHUNK_TOKENS, stop) - 1, head, 0]
-        written = chunk.load(inputs["v"], own_columns)
+        written = chunk.load(inputs["v"], own_columns).astype(jnp.float32)
         if "inverse" in prepared:
             written = _fine_product(chunk.load(prepared["inverse"]), written - jnp.exp(decay) * _product(k, state))
-        y = jnp.exp(decay) * _product(q, state) + _product(chunk.load(prepared["scores"]), written)
+        y = jnp.exp(decay) * _product(q, state) + _fine_product(chunk.load(prepared["scores"]), written)
         chunk.store(result, y, own_columns)
         return jnp.exp(whole_decay) * state + _product(k.T, written * jnp.exp(whole_decay - decay))
 
