@@ -9,6 +9,7 @@ from optimum_tpu.batch.rows import Row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.escaping import RenderedText
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.schemas import Json
@@ -103,13 +104,15 @@ class _ScoringTask:
     needs_each_update = False
 
     def __init__(self, row: Row, model: TextModel) -> None:
+        completion = row.completion or ""
         if isinstance(row.prompt, str):
             text = row.prompt
             encode: Callable[[str], list[int]] = model.tokenizer.encode
+            tokens = encode(text + completion)
         else:
-            text = model.render(replace(row.prompt, add_generation_prompt=bool(row.completion)))
+            text = rendered = model.render(replace(row.prompt, add_generation_prompt=bool(completion)))
             encode = model.tokenizer.encode_rendered
-        tokens = encode(text + (row.completion or ""))
+            tokens = encode(RenderedText(text + completion, rendered.breaks))
         # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
         context_length = _common_prefix_length(encode(text), tokens) if row.completion else 0
         self._first_scored = max(1, context_length)

@@ -14,6 +14,7 @@ from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.server.lengths import LengthGauge
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.escaping import RenderedText
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import Prompt, RequestMaker
@@ -70,7 +71,7 @@ class ServedModel(RequestMaker):
             self.check_length(prompt)
         return super().encode(prompt)
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> RenderedText:
         text = super().render(conversation)
         self.check_length(text)
         return text

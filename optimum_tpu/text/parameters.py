@@ -53,6 +53,9 @@ class GenerationParameters:
     def __post_init__(self) -> None:
         if self.min_new_tokens and self.grammar:
             raise InvalidInputError("`min_tokens` cannot be used with a grammar, which decides where the text ends")
+        if self.grammar and (self.ignore_eos or self.stop_token_ids):
+            name = "ignore_eos" if self.ignore_eos else "stop_token_ids"
+            raise InvalidInputError(f"`{name}` cannot be used with a grammar, which decides where the text ends")
         Sampling(**self._given_sampling())  # refuses a value that is out of range
 
     def given(self) -> dict[str, Any]:

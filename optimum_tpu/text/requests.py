@@ -8,8 +8,8 @@ from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
-from optimum_tpu.text.chat.formats import ChatFormat
-from optimum_tpu.text.chat.prompt import render_prompt
+from optimum_tpu.text.chat.prompt import ChatFormat
+from optimum_tpu.text.escaping import RenderedText
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ class RequestMaker:
 
     @cached_property
     def chat_format(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self.allow_special_tokens)
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -45,7 +45,7 @@ class RequestMaker:
     def prepare(self) -> None:
         """Makes now what would be made on first use, so that no request waits for it."""
         _ = self.grammars
-        _ = self.chat_format.tool_support
+        _ = self.chat_format
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Returns the prompt's token ids."""
@@ -55,9 +55,9 @@ class RequestMaker:
             return self.tokenizer.encode(prompt)
         return prompt
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> RenderedText:
         """Returns the conversation as the model's chat template writes it."""
-        return render_prompt(conversation, self.chat_format)
+        return self.chat_format.render(conversation)
 
     def request(self, prompt: Prompt, parameters: GenerationParameters) -> Request:
         """Returns the engine's request for one sequence, or refuses one that the engine could never serve."""

@@ -1,9 +1,10 @@
 """Loads a checkpoint's tokenizer, and makes it safe across threads, with clear errors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,6 +15,7 @@ from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base, read_config
 from optimum_tpu.options import LoadOptions
+from optimum_tpu.text.escaping import RenderedText
 
 _SETTINGS = "tokenizer_config.json"
 # transformers asks for each of these whatever the tokenizer, so its cache knows of them all.
@@ -117,16 +119,41 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes a text that the chat template wrote. It has its special tokens, and more would double BOS."""
+        if _breaks(text):
+            return [id for encoding, skipped, _ in self._encode_apart(text) for id in encoding["input_ids"][skipped:]]
         return self.encode(text, add_special_tokens=False)
+
+    def _encode_apart(self, text: str, **options: bool) -> Iterator[tuple[Any, int, int]]:
+        """Encodes the parts between a text's breaks.
+
+        Each but the first follows a line break, or SentencePiece would put a space before it. So with each encoding
+        come the number of tokens to skip, and the place in the text at which it begins.
+        """
+        _check_unicode(text)
+        line_break = self.encode("\n", add_special_tokens=False)
+        options |= {"add_special_tokens": False, "verbose": False}
+        for start, stop in pairwise([0, *_breaks(text), len(text)]):
+            encoding = self.inner("\n" + text[start:stop], **options) if start else None
+            if encoding and encoding["input_ids"][: len(line_break)] == line_break:
+                yield encoding, len(line_break), start - 1
+            else:
+                yield self.inner(text[start:stop], **options), 0, start
 
     def spans(self, text: str, add_special_tokens: bool = True) -> list[TokenSpan]:
         """Returns the tokens of `text`, each with its place in it."""
         if not self.inner.is_fast:
             raise InvalidInputError("this model's tokenizer does not say where its tokens lie in the text")
         _check_unicode(text)
-        encoding = self.inner(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
-        offsets = encoding["offset_mapping"]
-        return [TokenSpan(id, start, stop) for id, (start, stop) in zip(encoding["input_ids"], offsets)]
+        if _breaks(text):
+            parts = list(self._encode_apart(text, return_offsets_mapping=True))
+        else:
+            whole = self.inner(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+            parts = [(whole, 0, 0)]
+        return [
+            TokenSpan(id, shift + start, shift + stop)
+            for encoding, skipped, shift in parts
+            for id, (start, stop) in zip(encoding["input_ids"][skipped:], encoding["offset_mapping"][skipped:])
+        ]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         if self._decodes_in_rust:  # transformers' wrapping takes several times as long as the decoding
@@ -147,6 +174,10 @@ class Tokenizer:
             return self.inner.apply_chat_template(list(messages), tokenize=False, **variables)
         except Exception as error:  # a template can raise anything
             raise ChatTemplateError(f"the chat template rejected the messages: {error}") from error
+
+
+def _breaks(text: str) -> Sequence[int]:
+    return text.breaks if isinstance(text, RenderedText) else ()
 
 
 def _leaves_decoding_to_rust(tokenizer: Any) -> bool:

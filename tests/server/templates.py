@@ -31,8 +31,8 @@ TAGGED = chat_template(_TAGGED_CALL)
 BARE = chat_template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}')
 XML = chat_template(
     "<tool_call>\n<function={{ f.name }}>{% for key, value in f.arguments.items() %}"
-    "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function>\n</tool_call>"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>{% endfor %}</function>\n</tool_call>"
 )
-UNKNOWN = chat_template("[CALL]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
+UNKNOWN = chat_template("[CALL]{{ f.name }}[ARGS]{{ f.arguments.values() | list }}")
 MAY_THINK = chat_template(_TAGGED_CALL, "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}")
 MUST_THINK = chat_template(_TAGGED_CALL, "{# </think> #}{{ reasoning_effort }}<think>\n")

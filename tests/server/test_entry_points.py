@@ -247,8 +247,7 @@ def test_ctrl_c_stops_a_chats_reply_at_once(interrupt, command, loaded, monkeypa
     assert command("chat")[0] == 0 and interrupt() < AT_ONCE
 
 
-def test_plain_generation_builds_no_grammar_and_probes_no_tools(job, command, monkeypatch):
+def test_plain_generation_builds_no_grammar(job, command, monkeypatch):
     monkeypatch.setitem(sys.modules, "optimum_tpu.text.grammar", None)
-    monkeypatch.delattr("optimum_tpu.text.chat.formats._probe_tool_support")
     assert job({"messages": HELLO, "max_tokens": 2})[0]["completion_tokens"] == 2
     assert command("generate", "--max-new-tokens=2")[0] == 0

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.server.harness import HELLO
 from tests.server.templates import BARE, CLOCK, MAY_THINK, MUST_THINK, TAGGED, UNKNOWN, WEATHER, XML
+from tests.text.chats import is_json
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})
 TAGGED_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
@@ -26,10 +27,14 @@ def chat_both_ways(client, **body):
     whole = client.chat(**body)
     chunks = [event["choices"][0] for event in client.events("/v1/chat/completions", messages=HELLO, **body)[:-1]]
     for field in ("content", "reasoning_content"):
-        assert "".join(chunk["delta"].get(field, "") for chunk in chunks) == (whole["message"].get(field) or "")
-    streamed = [call for chunk in chunks for call in chunk["delta"].get("tool_calls", [])]
-    assert calls({"message": {"tool_calls": streamed}}) == calls(whole)
-    assert [call["index"] for call in streamed] == list(range(len(streamed)))
+        assert "".join(chunk["delta"].get(field) or "" for chunk in chunks) == (whole["message"].get(field) or "")
+    streamed = []
+    for call in (call for chunk in chunks for call in chunk["delta"].get("tool_calls", [])):
+        if call["index"] == len(streamed):
+            streamed.append({"name": call["function"]["name"], "arguments": ""})
+        streamed[call["index"]]["arguments"] += call["function"]["arguments"]
+    whole_calls = [call["function"] for call in whole["message"].get("tool_calls", [])]
+    assert [call for call in streamed if is_json(call["arguments"])] == whole_calls
     assert chunks[-1]["finish_reason"] == whole["finish_reason"]
     return whole
 
@@ -53,7 +58,7 @@ def test_auto_reads_a_call_in_the_templates_form_unless_it_is_cut_short(serve, s
     choice = chat_both_ways(client, tools=[WEATHER])
     assert (calls(choice), choice["message"]["content"], choice["finish_reason"]) == ([OSLO], None, "tool_calls")
     choice = chat_both_ways(client, tools=[WEATHER], max_tokens=55)
-    assert (calls(choice), choice["message"]["content"], choice["finish_reason"]) == ([], reply[:55].strip(), "length")
+    assert (calls(choice), choice["message"]["content"], choice["finish_reason"]) == ([], reply[:55], "length")
     assert client.chat(tools=[WEATHER], tool_choice="none")["message"]["content"] == reply
 
 
@@ -98,13 +103,10 @@ def test_a_required_or_named_call_is_made_by_constraint(serve, template):
     assert "Call!" in prompt["templated_text"] and "clock" in prompt["templated_text"]
 
 
-@pytest.mark.parametrize(
-    ("template", "cause"), [(CHAT_TEMPLATE, "ignores tools"), (UNKNOWN, "unknown form")], ids=["ignored", "unknown"]
-)
-def test_auto_is_refused_where_no_call_could_come_of_it(serve, template, cause):
-    response = serve(byte_tokenizer(template)).post("/v1/chat/completions", messages=HELLO, tools=[CLOCK])
+def test_auto_is_refused_where_no_call_could_be_read(serve):
+    response = serve(byte_tokenizer(UNKNOWN)).post("/v1/chat/completions", messages=HELLO, tools=[CLOCK])
     assert (response.status_code, response.json()["error"]["code"]) == (422, "tool_error")
-    assert cause in response.json()["error"]["message"]
+    assert "unknown form" in response.json()["error"]["message"]
 
 
 def test_a_call_goes_back_into_the_chat_unchanged_with_its_result(serve, say):

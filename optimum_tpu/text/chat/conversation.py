@@ -1,6 +1,9 @@
 """A conversation, in the one form that every protocol, a batch row and the terminal are translated into."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +11,11 @@ from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.schemas import Json
 
 ToolChoice = Literal["auto", "none", "required"]
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+INSTRUCTING_ROLES = ("system", "developer")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # templates read one or another
+CALL_ID_LENGTH = 9  # Mistral's templates take back no id but nine letters and digits
+_ROLE = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _MAX_QUOTED_CHARACTERS = 128
 
 
@@ -40,9 +48,19 @@ class ToolCall:
     name: str
     arguments: Json | str  # a string is the JSON that a client sent back, which may be cut off
 
+    @property
+    def arguments_as_text(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
+
     def for_template(self) -> Json:
-        """Returns the call in transformers' form."""
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        """Returns the call in transformers' form, which needs an object even for arguments that are none."""
+        arguments: Any = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments or "{}")
+        if not isinstance(arguments, dict):
+            arguments = {"invalid_json": self.arguments}
+        return {"id": self.id or "", "type": "function", "function": {"name": self.name, "arguments": arguments}}
 
 
 @dataclass(frozen=True)
@@ -55,11 +73,16 @@ class Message:
     tool_call_id: str | None = None  # in a tool's result
     other_fields: Mapping[str, Any] = field(default_factory=dict)  # the chat template gets them as they are
 
+    def __post_init__(self) -> None:
+        if not _ROLE.fullmatch(self.role):  # a template writes it among its own marks
+            quoted = repr(self.role[:_MAX_QUOTED_CHARACTERS])
+            raise InvalidInputError(f"a message's `role` must be a plain word such as `user`, not {quoted}")
+
     def for_template(self) -> Json:
         """Returns the message in transformers' form. Templates test whether a field is there, so none is empty."""
         optional = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
+            **dict.fromkeys(REASONING_FIELDS[:2], self.reasoning_content),
             "tool_calls": [call.for_template() for call in self.tool_calls],
             "tool_call_id": self.tool_call_id,
         }
@@ -90,6 +113,12 @@ class Conversation:
     def from_user(cls, text: str) -> "Conversation":
         """Returns the conversation that is one message of the user's."""
         return cls([Message("user", text)])
+
+    @property
+    def continued(self) -> str | None:
+        """The text of the assistant's that the reply goes on from, if there is any."""
+        last = self.messages[-1]
+        return last.content if self.continue_final_message and last.role == "assistant" and last.content else None
 
     @property
     def must_call(self) -> bool:

@@ -1,40 +1,11 @@
-"""How a chat model writes its thinking and its tool calls, as response templates for transformers' parser.
+"""How a chat model writes a reply: its thinking, its content and its calls."""
 
-Many checkpoints ship no such template. For those, the form is found by rendering a call with the chat template.
-"""
-
-import re
-from contextlib import suppress
+import json
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any
 
-from optimum_tpu.text.chat.conversation import Message, Tool, ToolCall
+from optimum_tpu.text.chat.marks import ID, NAME
 from optimum_tpu.text.schemas import Json
-from optimum_tpu.text.tokenizer import ChatTemplateError, Tokenizer
-
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-
-# The forms of a tool call, each as a field of a response template.
-_NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-TAGGED_CALL: Json = {
-    "open": "<tool_call>",
-    "close": "</tool_call>",
-    "content": "json",
-    "transform": {"type": "function", "function": "{content}"},
-}
-BARE_CALL: Json = {
-    "open_pattern": r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"(?:arguments|parameters)":',
-    "close_pattern": r"\}\s*\Z",
-    "content": "json",
-    "transform": _NAMED_CALL,
-}
-XML_CALL: Json = {
-    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-    "close_pattern": r"</function>\s*</tool_call>",
-    "content": "xml-inline",
-    "content_args": {"tag_pattern": r"(?s)<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-    "transform": _NAMED_CALL,
-}
 
 
 @dataclass(frozen=True)
@@ -47,103 +18,109 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class ToolSupport:
-    """What a chat template does with tools."""
-
-    shows_tools: bool  # it puts them in the prompt
-    call_form: Json | None  # how it writes a call, if in one of the forms above
+class JsonArguments:
+    """Arguments as one JSON object."""
 
 
-class ChatFormat:
-    """What a model's chat template and response template say of the way it converses."""
+@dataclass(frozen=True)
+class LiteralArguments:
+    """Arguments as literals of another notation: Python's `(city='Oslo')`, or an object with bare keys."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self._template_source = str(tokenizer.inner.chat_template or "")
-        self.response_template: Json | None = getattr(tokenizer.inner, "response_template", None)  # the checkpoint's
+    opening: str
+    assignment: str
+    quote: str
+    separator: str
+    closing: str
 
-    @cached_property
-    def thinking(self) -> Thinking | None:
-        """How the model marks its reasoning, if it reasons."""
-        for name in reversed(REASONING_FIELDS):
-            field = self._response_fields.get(name, {})
-            if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-                return Thinking(field["open"], field["close"])
-        return Thinking("<think>", "</think>") if "</think>" in self._template_source else None
 
-    @cached_property
-    def tool_support(self) -> ToolSupport:
-        return _probe_tool_support(self.tokenizer)
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each argument between marks, a string without quotes. Only the schema says which values are strings."""
+
+    before_key: str
+    before_string: str
+    before_other: str  # it differs where the model itself says that a value is no string
+    after_value: str
+
+
+Arguments = JsonArguments | LiteralArguments | TaggedArguments
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A reply's calls are `before`, then each as `opening`, arguments and `closing` with `between`, then `after`."""
+
+    opening: str  # it holds `marks.NAME`
+    arguments: Arguments
+    closing: str
+    before: str = ""
+    between: str | None = None  # None if the template writes only one call in a turn
+    after: str = ""
 
     @property
-    def response_template_has_calls(self) -> bool:
-        return "tool_calls" in self._response_fields
+    def openings(self) -> list[str]:
+        """Every spelling of the opening, the template's own first."""
+        found = [self.opening]
+        for written, other in _OTHER_SPELLINGS:
+            found += [opening.replace(written, other) for opening in found if written in opening]
+        return list(dict.fromkeys(found))
 
-    @property
-    def can_parse_calls(self) -> bool:
-        """Whether a call that the model writes of its own accord can be read."""
-        return self.response_template_has_calls or self.tool_support.call_form is not None
+    def example(self, name: str, arguments: dict[str, Any]) -> str:
+        """Returns a call, to show the model. Its arguments are written as JSON."""
+        opening = self.opening.replace(NAME, name).replace(ID, "0")
+        return f"{self.before}{opening}{json.dumps(arguments)}{self.closing}{self.after}".strip()
 
-    def mentions(self, word: str) -> bool:
-        """Whether the chat template has the word, as it must to know a role or a variable."""
-        return re.search(rf"\b{word}\b", self._template_source) is not None
 
-    def thinking_after(self, prompt: str) -> Thinking | None:
-        """Returns the thinking that may follow a prompt.
+@dataclass(frozen=True)
+class ReplyFormat:
+    thinking: Thinking | None = None
+    calls: CallFormat | None = None
+    # Some replies are several messages, each with a header that says what it holds.
+    content_opening: str = ""
+    next_message: str = ""
+    turn_end: str = ""
+    other_marks: tuple[str, ...] = ()  # which say nothing, and are left out
+    response_template: Json | None = None  # the checkpoint's, for what the marks above do not cover
 
-        A chat template may open the block for the model, or close it as well to switch thinking off.
+    def after(self, prompt: str, continued: str | None = None) -> "ReplyFormat":
+        """Returns the format of what follows a prompt, which may end in a `continued` message of the assistant's.
+
+        A template may open the thinking for the model, or close it as well to switch it off.
         """
-        prompt = prompt.rstrip()
-        if self.thinking is None or prompt.endswith(self.thinking.closing.strip()):
-            return None
-        return replace(self.thinking, begun=prompt.endswith(self.thinking.opening.strip()))
-
-    @property
-    def _response_fields(self) -> Json:
-        return self.response_template["fields"] if self.response_template else {}
-
-
-def make_response_template(thinking: Thinking | None, call_form: Json | None) -> Json:
-    """Returns the response template of a reply that may think, and may call in the given form."""
-    fields: Json = {"content": {}}
-    if thinking:
-        # Further on, the same characters are the reply's own text.
-        fields["reasoning_content"] = {
-            "open_pattern": rf"\A\s*{re.escape(thinking.opening)}",
-            "close": thinking.closing,
-        }
-    if call_form:
-        fields["tool_calls"] = {**call_form, "repeats": True}
-    return {"start_anchor_pattern": r"\A", "fields": fields}
+        thinking = self.thinking
+        if thinking:
+            opening, closing = thinking.opening.strip(), thinking.closing.strip()
+            if continued is not None:
+                begun = continued.lstrip().startswith(opening) and closing not in continued
+                thinking = replace(thinking, begun=True) if begun else None
+            elif prompt.rstrip().endswith(opening + closing + self.next_message if self.next_message else closing):
+                thinking = None
+            else:
+                thinking = replace(thinking, begun=prompt.rstrip().endswith(opening))
+        return replace(self, thinking=thinking, content_opening=self.content_opening if continued is None else "")
 
 
-def _probe_tool_support(tokenizer: Tokenizer) -> ToolSupport:
-    """Renders a trial tool and a call of it, and looks at what the template wrote."""
-    schema = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
-    tool = Tool("trial_function", "A trial.", schema)
-    question = Message("user", "A trial question.")
-    reply = Message("assistant", "", tool_calls=[ToolCall("trialcall", tool.name, {"x": 1})])
+# For templates that never write past thinking, so that its marks cannot be derived.
+KNOWN_THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+)
+BARE_JSON = CallFormat(f'{{"name": "{NAME}", "arguments": ', JsonArguments(), "}")
+TAGGED_JSON = CallFormat(f"<tool_call>\n{BARE_JSON.opening}", JsonArguments(), "}\n</tool_call>", between="\n")
 
-    def render(*messages: Message) -> str:
-        return tokenizer.render_chat([message.for_template() for message in messages], tools=[tool.for_template()])
-
-    prompt = ""
-    answer = ""
-    with suppress(ChatTemplateError):
-        prompt = render(question)
-        _, _, answer = render(question, reply).rpartition(question.content)
-    if tool.name not in prompt:
-        return ToolSupport(shows_tools=False, call_form=None)
-    return ToolSupport(shows_tools=True, call_form=_call_form(prompt, answer, tool.name))
-
-
-def _call_form(prompt: str, answer: str, name: str) -> Json | None:
-    """Returns the form of the call of `name` in `answer`. Some templates only describe it, in the prompt."""
-    if re.search(XML_CALL["open_pattern"], answer):
-        return XML_CALL
-    if re.search(r"<tool_call>\s*\{", prompt + answer):
-        return TAGGED_CALL
-    is_bare_and_in_no_list = re.search(r"(?<!\[)" + BARE_CALL["open_pattern"], answer)
-    if is_bare_and_in_no_list or name not in answer:
-        return BARE_CALL
-    return None
+# What a template writes, and what its model may write in that place.
+_CHANNEL_CALL = f" to=functions.{NAME}<|channel|>commentary json<|message|>"
+_OTHER_SPELLINGS = (
+    ('"parameters"', '"arguments"'),
+    ('"arguments"', '"parameters"'),
+    ('{"name"', '{"type": "function", "name"'),
+    ("<tool_call>\n<function=", "<function="),
+    (_CHANNEL_CALL, f"<|channel|>commentary to=functions.{NAME} json<|message|>"),
+    ("<|channel|>commentary", "<|channel|>analysis"),
+    (" json<|message|>", " <|constrain|>json<|message|>"),
+    (" json<|message|>", "<|message|>"),
+)
+OTHER_HEADERS: dict[str, tuple[str, ...]] = {
+    "<|channel|>final<|message|>": ("<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>")
+}

@@ -1,54 +1,23 @@
 """Decides how the reply to a conversation is constrained, decoded and parsed."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from optimum_tpu.text.chat.conversation import Conversation, ToolError
+from optimum_tpu.text.chat.declared import TAGGED_JSON_FIELD, DeclaredCalls
 from optimum_tpu.text.chat.decoder import ChatDecoder
-from optimum_tpu.text.chat.formats import BARE_CALL, TAGGED_CALL, make_response_template
+from optimum_tpu.text.chat.formats import BARE_JSON, TAGGED_JSON, CallFormat, ReplyFormat
 from optimum_tpu.text.chat.parser import ReplyParser
+from optimum_tpu.text.chat.patterns import ReplyPatterns
+from optimum_tpu.text.chat.rules import ReplyRules, arguments_schema, can_express, schemas_of_choice
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
-from optimum_tpu.text.schemas import GrammarSource, Json
+from optimum_tpu.text.schemas import GrammarSource
 from optimum_tpu.text.stream import Decode
 from optimum_tpu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from optimum_tpu.text.grammar import Grammar
-
-
-@dataclass(frozen=True)
-class ReplyPlan:
-    """What all the replies to one conversation share."""
-
-    conversation: Conversation
-    grammar: "Grammar | None"
-    response_template: Json | None  # None if the reply can hold nothing but content
-    prefix: str  # the end of the prompt, from which the parser starts
-
-    def new_parser(self) -> ReplyParser | None:
-        """Returns a parser for one reply, or None if its text is all content."""
-        if self.response_template is None:
-            return None
-        return ReplyParser(
-            self.response_template,
-            self.prefix,
-            tools=self.conversation.callable_tools,
-            several_calls=self.conversation.parallel_tool_calls,
-        )
-
-    def decode_with(self, tokenizer: Tokenizer) -> Decode:
-        """Returns a function that decodes without special tokens, except those that the parser looks for."""
-        if self.response_template is None:
-            return tokenizer.decode
-        delimiters = json.dumps(self.response_template["fields"], ensure_ascii=False).replace("\\", "")
-        skipped = {id for id, text in tokenizer.special_tokens.items() if text not in delimiters}
-
-        def decode(tokens: list[int]) -> str:
-            return tokenizer.decode([id for id in tokens if id not in skipped], skip_special_tokens=False)
-
-        return decode
 
 
 @dataclass(frozen=True)
@@ -68,37 +37,80 @@ def prepare_chat(
 ) -> Chat:
     """Makes the requests for a conversation's replies, whose content must fit `response_format`."""
     prompt_text = model.render(conversation)
-    plan = plan_reply(model, conversation, prompt_text, response_format)
-    prompt = model.encode(conversation)
-    decode = plan.decode_with(model.tokenizer)
-    requests = [model.request(prompt, replace(parameters, grammar=plan.grammar, choice=i)) for i in range(choices)]
-    return Chat(prompt_text, [ChatDecoder(x, decode, parameters.stop or (), plan.new_parser()) for x in requests])
+    prompt = model.tokenizer.encode_rendered(prompt_text)
+    format = model.chat_format.reply.after(prompt_text, conversation.continued)
+    calls = _call_formats(model, conversation)
+    grammar = _grammar(model, conversation, format, calls, response_format)
+    declared = None if grammar or not conversation.callable_tools else _declared_calls(model)
+    patterns = ReplyPatterns(format, model.tokenizer.special_tokens.values(), calls, declared)
+    decode = _decoding(model.tokenizer, patterns)
+
+    def decoder(choice: int) -> ChatDecoder:
+        request = model.request(prompt, replace(parameters, grammar=grammar, choice=choice))
+        parser = ReplyParser(patterns, conversation.callable_tools, conversation.parallel_tool_calls)
+        return ChatDecoder(request, decode, parameters.stop or (), None if patterns.is_plain else parser)
+
+    return Chat(prompt_text, [decoder(choice) for choice in range(choices)])
 
 
-def plan_reply(
-    model: RequestMaker, conversation: Conversation, prompt: str, response_format: GrammarSource | None = None
-) -> ReplyPlan:
-    """Returns the plan for a conversation that was rendered as `prompt`. Its content must fit `response_format`."""
-    chat_format = model.chat_format
+def _call_formats(model: RequestMaker, conversation: Conversation) -> list[CallFormat]:
+    """Returns the formats in which the reply may call, the model's own first."""
+    own = model.chat_format.reply.calls
     tools = conversation.callable_tools
-    if response_format is not None and tools:
-        message = '`response_format` and `tools` exclude each other, unless `tool_choice` is "none"'
-        raise ToolError(message, "response_format")
-
-    thinking = chat_format.thinking_after(prompt)
-    call_form = chat_format.tool_support.call_form if tools else None
-    grammar = None
+    if not tools:
+        return []
     if conversation.must_call:
-        tagged = call_form is TAGGED_CALL
-        call_form = TAGGED_CALL if tagged else BARE_CALL
-        schemas = {tool.name: {"type": "object", **tool.parameters} for tool in tools}
-        several = conversation.parallel_tool_calls and conversation.required_tool is None
-        grammar = model.grammars.for_calls(schemas, tagged, several, thinking)
-    elif response_format is not None:
-        grammar = model.grammars.for_text(response_format, thinking)
-    elif chat_format.response_template and (chat_format.response_template_has_calls or not tools):
-        return ReplyPlan(conversation, None, chat_format.response_template, prefix=prompt)
+        is_usable = own and all(can_express(own, arguments_schema(tool)) for tool in tools)
+        return [own if own and is_usable else BARE_JSON]
+    if own and not model.chat_format.template.writes_calls:  # the model has been shown one, but may know the other
+        return [TAGGED_JSON, BARE_JSON]
+    return [own] if own else []
 
-    template = make_response_template(thinking, call_form) if thinking or call_form else None
-    prefix = thinking.opening if thinking and thinking.begun else ""
-    return ReplyPlan(conversation, grammar, template, prefix)
+
+def _declared_calls(model: RequestMaker) -> DeclaredCalls | None:
+    format = model.chat_format.reply
+    field = format.response_template["fields"].get("tool_calls") if format.response_template else None
+    if field is None and format.calls and format.calls.opening.strip() == TAGGED_JSON.opening.strip():
+        field = TAGGED_JSON_FIELD
+    eos_texts = [model.tokenizer.decode([id], skip_special_tokens=False) for id in model.eos_token_ids]
+    return DeclaredCalls(field, eos_texts) if field else None
+
+
+def _grammar(
+    model: RequestMaker,
+    conversation: Conversation,
+    format: ReplyFormat,
+    calls: list[CallFormat],
+    response_format: GrammarSource | None,
+) -> "Grammar | None":
+    """Returns the grammar of the reply, or None if it is free."""
+    tools = conversation.callable_tools
+    if not (conversation.must_call or response_format is not None or any(tool.strict for tool in tools)):
+        return None
+    if tools and not calls:
+        unknown = "this model's calls are known only from its response template"
+        raise ToolError(f"`strict` and `response_format` need `tool_choice` to force a call: {unknown}", "tools")
+    lark = model.grammars.new_lark()
+    rules = ReplyRules(lark, format)
+    several = conversation.parallel_tool_calls and conversation.required_tool is None
+    if conversation.must_call:
+        branches = [rules.calls(calls[0], {tool.name: arguments_schema(tool) for tool in tools}, several)]
+    elif response_format is not None:
+        schemas = schemas_of_choice(calls, tools)
+        branches = [rules.content(response_format), *(rules.calls(x, schemas, several) for x in calls)]
+    else:
+        branches = [rules.content_or_calls(calls, tools)]
+    return model.grammars.from_lark(lark, rules.start(*branches))
+
+
+def _decoding(tokenizer: Tokenizer, patterns: ReplyPatterns) -> Decode:
+    """Returns a function that decodes without special tokens, except those that the parser looks for."""
+    if patterns.is_plain:
+        return tokenizer.decode
+    shown = set(patterns.shown_tokens)
+    skipped = {id for id, text in tokenizer.special_tokens.items() if text not in shown}
+
+    def decode(tokens: list[int]) -> str:
+        return tokenizer.decode([id for id in tokens if id not in skipped], skip_special_tokens=False)
+
+    return decode

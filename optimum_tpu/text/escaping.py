@@ -1,0 +1,53 @@
+"""Keeps the special tokens in a conversation's texts from becoming tokens of the prompt.
+
+Before the template runs, each gets a secret word after its first character. The word is then taken out of the prompt,
+which is tokenized apart at those places.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from itertools import accumulate, groupby, takewhile
+from typing import Any, Self
+
+
+class RenderedText(str):
+    """A text that a chat template wrote. No token may span one of its `breaks`."""
+
+    breaks: Sequence[int]
+
+    def __new__(cls, text: str, breaks: Sequence[int] = ()) -> Self:
+        rendered = super().__new__(cls, text)
+        rendered.breaks = breaks
+        return rendered
+
+
+class Escaper:
+    def __init__(self, tokens: Collection[str]) -> None:
+        words = sorted({token for token in tokens if len(token) > 1 and not token.isspace()})
+        self._token_start = re.compile(f"(?={_any_of(words)})." if words else "(?!)", re.DOTALL)
+        self._secret = secrets.token_hex(12)  # letters and digits, which no template escapes
+
+    def escape(self, value: Any) -> Any:
+        """Returns a copy of a JSON value, with the tokens broken in all its strings and keys."""
+        if isinstance(value, str):
+            return self._token_start.sub(rf"\g<0>{self._secret}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def restore(self, text: str) -> RenderedText:
+        parts = text.split(self._secret)
+        return RenderedText("".join(parts), list(accumulate(map(len, parts[:-1]))))
+
+
+def _any_of(words: list[str]) -> str:
+    """Returns a pattern for the start of any of the sorted words: a tree, since there can be thousands."""
+    shared = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(words[0], words[-1])))
+    if shared == words[0]:
+        return re.escape(shared)
+    rests = (word[len(shared) :] for word in words)
+    branches = (_any_of(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
