@@ -29,7 +29,9 @@ def conversation(*messages, **fields):
 
 
 def streamed_choices(client, **body):
-    return [event["choices"][0] for event in client.events(CHAT, messages=HELLO, **body)[:-1]]
+    *chunks, end = client.events(CHAT, messages=HELLO, **body)
+    assert end == "[DONE]"
+    return [chunk["choices"][0] for chunk in chunks]
 
 
 @pytest.mark.parametrize(
