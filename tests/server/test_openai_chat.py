@@ -37,9 +37,9 @@ def streamed_choices(client, **body):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"content": [part("text", "a"), part("text", ""), part("text", "a") | CACHED]}, {"content": "a\na"}),
-        ({"content": [part("text", "a"), part("refusal", "no")]}, {"content": "a\nno"}),
-        ({"content": None, "refusal": "no"}, {"content": "no"}),
+        ({"content": [part("text", "a"), part("text", ""), part("text", "a") | CACHED]}, {"content": "aa"}),
+        ({"content": [part("text", "a: "), part("refusal", "no")]}, {"content": "a: no"}),
+        ({"content": "a", "refusal": "no"}, {"content": "a\nno"}),
         ({"content": [part("thinking", "hm"), part("text", "a")]}, {"content": "a", "reasoning_content": "hm"}),
         ({"content": [part("reasoning", "hm")]}, {"reasoning_content": "hm"}),
         ({"reasoning": "hm"}, {"reasoning_content": "hm"}),

@@ -56,6 +56,7 @@ COMPLETIONS = [
     ({"stop_token_ids": [5] * 1025}, "stop_token_ids"),
     ({"response_format": {"type": "text", "schema": {}}}, "`schema`"),
     ({"response_format": {"type": "json_object", "schema": {}, "value": {}}}, "`schema`"),
+    ({"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos"),
     ({"suffix": "a"}, "suffix"),
     ({"best_of": 2}, "best_of"),
     ({"min_tokens": 1, "response_format": {"type": "json_object"}}, "min_tokens"),

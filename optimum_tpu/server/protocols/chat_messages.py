@@ -89,8 +89,9 @@ class ChatMessage(Body):
         )
 
     def _text_of_parts(self, types: tuple[str, ...]) -> str:
+        """Returns the parts of these types with nothing between them, as chat templates write parts."""
         parts = [] if isinstance(self.content, str) else self.content
-        return _as_lines(part.text for part in parts if part.type in types)
+        return "".join(part.text for part in parts if part.type in types)
 
 
 def _as_lines(texts: Iterable[str]) -> str:
