@@ -13,7 +13,7 @@ from optimum_tpu.server.protocols.base import Body, Positive, Stops, TopK, refus
 from optimum_tpu.server.settings import MAX_MESSAGES, MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Conversation, Message, Tool, ToolChoice
 from optimum_tpu.text.parameters import GenerationParameters
-from optimum_tpu.text.schemas import Json, check_size
+from optimum_tpu.text.schemas import Json, check_depth
 
 # Claude Code heads its system prompt with this line for Anthropic's accounts, and changes it with every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -35,7 +35,7 @@ class ClientTool(Body):
     eager_input_streaming: bool = False
 
     def to_tool(self) -> Tool:
-        check_size(self.input_examples)
+        check_depth(self.input_examples)
         examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
         return Tool(self.name, paragraphs([self.description, *examples]), self.input_schema, self.strict)
 
