@@ -220,8 +220,9 @@ def test_large_bodies_hold_up_no_small_request_and_are_dropped_once_their_client
                 clients.enter_context(client.send("/generate", inputs=MEGABYTE))
             wait_for(lambda: parsed)
             assert client.generate(max_new_tokens=1)
-            clients.enter_context(client.send("/generate", inputs=MEGABYTE))
-            wait_for(lambda: client.post("/tokenize", inputs="Hi").status_code == 429)  # so no more of them can wait
+            for _ in range(2):
+                clients.enter_context(client.send("/generate", inputs=MEGABYTE))
+            wait_for(lambda: client.metrics().get('tgi_request_failure{err="overloaded"}') == 1)  # five may wait
         wait_for(lambda: client.post("/tokenize", inputs="Hi").status_code == 200)
         assert client.get("/health").status_code == 200
     assert client.post("/generate", inputs=MEGABYTE[:200_000]).status_code == 422  # behind whatever was still queued
