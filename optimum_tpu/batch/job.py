@@ -49,7 +49,7 @@ class Job:
         return self.output.rows >= self.total
 
     def load_model(self) -> TextModel:
-        return load_text_model(self._repository, self._options, chat=self._settings.chat)
+        return load_text_model(self._repository, self._options, self._settings.chat, self._settings.chat_template)
 
     def run(self, model: TextModel) -> Generator[Result, None, None]:
         """Runs the rows that the output lacks, and yields each result once it is in the output."""
@@ -78,7 +78,8 @@ def run_batch(
         model: A Hub id or a folder. Or a model that is already loaded, with its `tokenizer`.
         inputs: A file, a list of files, or any iterable of rows as dictionaries, which is read on another thread.
         output: A JSON Lines file to write and to resume. Rows that it already has are not yielded again.
-        keywords: The command's flags, with `shard` as `(I, N)`, any parameter that a row may have, and load options.
+        keywords: The command's flags, with `shard` as `(I, N)` and `chat_template` as text, any parameter that a row
+            may have, and load options.
     """
     options, job_keywords = split_options(keywords)
     settings = Settings.of(**job_keywords)
@@ -97,7 +98,7 @@ def run_batch(
     if isinstance(model, Model):  # the caller's, so it stays open
         yield from Runner(_text_model_of(model, tokenizer, settings), settings).run(records)
     else:
-        with load_text_model(os.fspath(model), options, chat=settings.chat) as text_model:
+        with load_text_model(os.fspath(model), options, settings.chat, settings.chat_template) as text_model:
             yield from Runner(text_model, settings).run(records)
 
 
@@ -107,6 +108,8 @@ def _check_model(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Non
         for option in fields(LoadOptions):
             if option.name in keywords:
                 raise InvalidInputError(f"`{option.name}` is a load option, and this model is already loaded")
+        if keywords.get("chat_template") is not None:
+            raise InvalidInputError("with a model that is already loaded, set `tokenizer.chat_template` instead")
     expected_type = File if tokenizer is None else Model
     if not isinstance(model, expected_type):
         raise InvalidInputError("`model` must be a Hub id or a folder, or a model of optimum_tpu with its `tokenizer`")

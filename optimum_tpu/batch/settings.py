@@ -1,5 +1,6 @@
 """What a job is asked to do, apart from its model and its files."""
 
+import hashlib
 import io
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -17,6 +18,7 @@ class Settings:
     format: str | None = None
     encoding: str | None = None
     chat: bool = False
+    chat_template: str | None = None  # its text
     score: bool = False
     shard: tuple[int, int] = (0, 1)  # the job's index, and the number of shards
     parameters: GenerationParameters = field(default_factory=GenerationParameters)  # a row's own override them
@@ -45,6 +47,8 @@ class Settings:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise InvalidInputError(f"{self.encoding!r} is not a text encoding: try cp1252 or utf-8") from None
+        if not isinstance(self.chat_template, str | None):
+            raise InvalidInputError("`chat_template` must be the text of a template")
         if self.score and (given := list(self.parameters.given())):
             raise InvalidInputError(f"`{given[0]}` has no effect with `score`: remove one of them")
 
@@ -61,6 +65,8 @@ class Settings:
     def given(self) -> dict[str, Any]:
         """Returns what differs from the defaults, so that a new setting leaves older outputs resumable."""
         own = {name: getattr(self, name) for name, default in _own_defaults().items() if getattr(self, name) != default}
+        if self.chat_template is not None:
+            own["chat_template"] = f"sha256:{hashlib.sha256(self.chat_template.encode()).hexdigest()}"
         return self.parameters.given() | own
 
 

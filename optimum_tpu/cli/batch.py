@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
-from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, load_options
+from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, add_template_argument, load_options
 
 BAD_ROWS = 3  # the exit status of a job that is complete, so that a script can tell it from one to run again
 _ERRORS_SHOWN = 20
-_SETTINGS = "column format encoding chat score shard stop max_new_tokens temperature top_k top_p seed".split()
+_SETTINGS = (
+    "column format encoding chat chat_template score shard stop max_new_tokens temperature top_k top_p seed"
+).split()
 _TERMINAL_REFRESH_SECONDS = 0.2
 _LOG_REFRESH_SECONDS = 30  # a log should not fill up with bars
 
@@ -38,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="end a row's text before this; may be repeated")
     add_reply_arguments(parser)
     add_load_arguments(parser)
+    add_template_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:

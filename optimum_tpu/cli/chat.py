@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, load_options
+from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, add_template_argument, load_options
 
 _KEYS = "/clear starts again, Ctrl-C stops a reply, Ctrl-D leaves."
 
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="the system prompt")
     add_reply_arguments(parser)
     add_load_arguments(parser)
+    add_template_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         import readline  # noqa: F401 - gives `input` its editing keys
 
     parameters = generation_parameters(args)
-    model = load_text_model(args.model_id, load_options(args), chat=True)
+    model = load_text_model(args.model_id, load_options(args), chat=True, chat_template=args.chat_template)
     print(f"{args.model_id} on {model.loaded}. {_KEYS}", file=sys.stderr)
     opening = [Message("system", args.system)] if args.system else []
     history = opening

@@ -96,7 +96,7 @@ def command(use_checkpoint, chat_checkpoint, capsys, monkeypatch):
 def served(client, path, body):
     """Returns the server's reply as a batch job's result, or None for a refusal."""
     response = client.post(path, **body)
-    if response.status_code == 422:
+    if response.status_code in (400, 422):
         return None
     reply = response.json()
     (choice,) = reply["choices"]
@@ -251,3 +251,36 @@ def test_plain_generation_builds_no_grammar(job, command, monkeypatch):
     monkeypatch.setitem(sys.modules, "optimum_tpu.text.grammar", None)
     assert job({"messages": HELLO, "max_tokens": 2})[0]["completion_tokens"] == 2
     assert command("generate", "--max-new-tokens=2")[0] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_template_file_replaces_the_checkpoints_in_each_command(command, loaded, tmp_path, monkeypatch, encoding):
+    template, rows = tmp_path / "template.jinja", tmp_path / "rows.txt"
+    template.write_text("é\n{% for m in messages %}{{ m.content }}!{% endfor %}", encoding, newline="\r\n")
+    rows.write_text("Hi\n")
+    prompts, submit = [], loaded.engine.submit
+    monkeypatch.setattr(loaded.engine, "submit", lambda x, listener: prompts.append(x[0].prompt) or submit(x, listener))
+    flags = ["--chat-template", str(template), "--max-new-tokens=1"]
+    batch = ["batch", "--chat", "--input", str(rows), "--output", str(tmp_path / "out.jsonl"), *flags]
+    assert command("chat", *flags)[0] == command(*batch)[0] == 0
+    assert [byte_tokenizer().decode(prompt) for prompt in prompts] == ["é\nHi!"] * 2
+    template.write_text("{{ messages[0].content }}")
+    assert command(*batch)[0] != 0  # it is another job
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot read"),
+        ("{{ x }}".encode("utf-16"), "not UTF-8"),
+        (b"", "no chat template"),
+        (b"{% if %}", "chat template rejected"),
+        (b"template.jinja", "would leave out"),
+    ],
+)
+def test_a_template_file_that_cannot_serve_is_refused_with_the_cause(chat_checkpoint, tmp_path, capsys, content, cause):
+    if content is not None:
+        (tmp_path / "t").write_bytes(content)
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(["chat", "--model-id", str(chat_checkpoint), "--chat-template", str(tmp_path / "t")]))
+    assert stop.value.code and cause in capsys.readouterr().err
