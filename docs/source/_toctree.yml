@@ -58,6 +58,8 @@
       title: HTTP API
     - local: reference/agent-apis
       title: Responses and Messages
+    - local: reference/chat-formats
+      title: Chat formats
     - local: reference/compile-cache
       title: Compile cache
     - local: reference/architectures
