@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from optimum_tpu.text.chat import marks
@@ -35,6 +36,8 @@ def derive_format(template: ChatTemplate) -> ReplyFormat:
     response_template = getattr(template.tokenizer.inner, "response_template", None)
     replies = _Replies(template)
     thinking = _written_thinking(replies) or _declared_thinking(response_template) or _known_thinking(template)
+    if thinking and any(template.mentions(line_break + thinking.opening) for line_break in ("\n", r"\n")):
+        thinking = replace(thinking, on_a_new_line=True)
     closing = thinking.closing if thinking else None
 
     before_content, _, turn_end = replies.write(_CONTENT).partition(_CONTENT)

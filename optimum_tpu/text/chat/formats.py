@@ -14,6 +14,7 @@ class Thinking:
 
     opening: str
     closing: str
+    on_a_new_line: bool = False  # the model may write a line break before it
     begun: bool = False  # the prompt ends inside the block
 
 

@@ -42,7 +42,9 @@ class ReplyRules:
         if not (thinking := self._format.thinking):
             return rest
         thought = f"{lark.text_until(thinking.closing)} {_GAP} {lark.literal(self._format.next_message)}"
-        return f"{thought} {rest}" if thinking.begun else f"({_GAP} {lark.literal(thinking.opening)} {thought})? {rest}"
+        if thinking.begun:
+            return f"{thought} {rest}"
+        return f"({_GAP if thinking.on_a_new_line else ''} {lark.literal(thinking.opening)} {thought})? {rest}"
 
     def content(self, source: GrammarSource) -> str:
         return f"{self._lark.literal(self._format.content_opening)} {self._lark.part(source)}"
