@@ -74,7 +74,7 @@ def _product(x: Array, y: Array) -> Array:
 
 
 def _fine_product(x: Array, y: Array) -> Array:
-    """Multiplies in TF32. Where a token repeats, the terms of these sums cancel, and bfloat16 would leave too little."""
+    """Multiplies in TF32. Where a token repeats, the terms of these sums cancel, and bfloat16 would lose them."""
     return jnp.matmul(x, y, precision=lax.Precision.HIGH)
 
 
