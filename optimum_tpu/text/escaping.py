@@ -38,6 +38,10 @@ class Escaper:
             return [self.escape(item) for item in value]
         return value
 
+    def break_up(self, text: str, mark: str) -> str:
+        """Returns the text with a further mark broken."""
+        return text.replace(mark, mark[:1] + self._secret + mark[1:])
+
     def restore(self, text: str) -> RenderedText:
         parts = text.split(self._secret)
         return RenderedText("".join(parts), list(accumulate(map(len, parts[:-1]))))

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.schemas import GrammarSource
 
 if TYPE_CHECKING:
@@ -60,26 +59,35 @@ class Lark:
         tokens = filter(self._vocabulary.is_special_token, self._vocabulary.tokenize_str(text, parse_special=True))
         return " ".join(f"<[{token}]>?" for token in takewhile(lambda x: x not in self._eos_token_ids, tokens))
 
-    def text_until(self, mark: str, pattern: str = "", minLength: int = 0, maxLength: int | None = None) -> str:
-        """Matches a text within a JSON schema's limits on strings, and then the first such mark."""
+    def text_until(self, mark: str) -> str:
+        """Matches any text, and then the first such mark: as its special token, or spelled with others."""
         literal = self.literal(mark)
-        if not (pattern or minLength or maxLength is not None):
-            spelled = self._define("lazy", f"TEXT {_string(mark)}")
-            return f"({spelled} | TEXT {literal})" if "<[" in literal else spelled
-        if not (isinstance(pattern, str) and type(minLength) is int and type(maxLength) in (int, type(None))):
-            raise InvalidInputError("the grammar cannot be used: a string's `pattern` or length is of the wrong type")
-        limits = [f"/(?s:.{{{minLength},{'' if maxLength is None else maxLength}}})/"]
-        limits += [_searching(pattern)] if pattern else []
-        text = self._define("TERMINAL", " & ".join([*limits, f"~(TEXT {_string(mark.strip())} TEXT)"]))
-        return f"{text} {literal}" if literal.startswith("<[") else self._define("lazy", f"{text} {_string(mark)}")
+        spelled = self._define("lazy", f"TEXT {_string(mark)}")
+        return f"({spelled} | TEXT {literal})" if "<[" in literal else spelled
+
+    def string_until(
+        self, closing: str, other_marks: Sequence[str], pattern: str, min_length: int, max_length: int | None
+    ) -> str:
+        """Matches a text that is within a JSON schema's limits and holds none of the marks, and then `closing`."""
+        limits = [f"~(TEXT {_string(mark.strip())} TEXT)" for mark in (closing, *other_marks)]
+        limits.append(f"/(?s:.{{{min_length},{'' if max_length is None else max_length}}})/")
+        if pattern:
+            limits.append(_searching(pattern))
+        text = self._define("TERMINAL", " & ".join(limits))
+        if (literal := self.literal(closing)).startswith("<["):
+            return f"{text} {literal}"
+        line_break = r'"\n"?' if closing.startswith("\n") else ""
+        return self._define("lazy", f"{text} {line_break} {_string(closing.lstrip())}")
+
+    def one_of(self, texts: Collection[str]) -> str:
+        return f"({' | '.join(map(_string, texts))})"
 
     def text_until_spaced(self, words: Sequence[str]) -> str:
         """Matches any text, and then the first run of these words, with any white space between them."""
         return self._define("lazy", "TEXT " + r" /\s*/ ".join(map(_string, words)))
 
-    def word_except(self, words: Collection[str]) -> str:
-        exceptions = f" & ~({' | '.join(map(_string, words))})" if words else ""
-        return self._define("TERMINAL", f"/[A-Za-z0-9_.-]{{1,128}}/{exceptions}")
+    def word_except(self, pattern: str, words: Collection[str]) -> str:
+        return self._define("TERMINAL", f"/{pattern}/ & ~{self.one_of(words)}" if words else f"/{pattern}/")
 
     def _define(self, kind: str, body: str) -> str:
         return self._names.setdefault((kind, body), f"{kind}{len(self._names)}")
@@ -91,7 +99,7 @@ def _string(text: str) -> str:
 
 
 def _searching(pattern: str) -> str:
-    """Returns Lark for the texts in which a schema's pattern is found."""
+    """Returns Lark for the texts in which a schema's pattern is found. The pattern must have no `|`."""
     inner = re.sub(r"\\.|/|\n", lambda match: {"/": r"\/", "\n": r"\n"}.get(match[0], match[0]), pattern)
     before = "" if inner.startswith("^") else "(?s:.*)"
     is_anchored = inner.endswith("$") and not inner.endswith(r"\$")

@@ -62,10 +62,10 @@ def closed(schema: Json) -> Json:
     return schema if any(map(is_composed, _subschemas(schema))) else _rewritten(schema, close)
 
 
-def without_prose(schema: Json) -> Json:
-    """Returns the schema without the descriptions, which make up most of a tool's."""
-    prose = ("description", "title", "examples", "default")
-    return _rewritten(schema, lambda node: {keyword: value for keyword, value in node.items() if keyword not in prose})
+def bare_bones(schema: Json) -> Json:
+    """Returns what is `enforceable` of the schema, without the descriptions, which make up most of a tool's."""
+    prose = ("description", "title", "examples", "default", "deprecated", "$comment")
+    return enforceable(_rewritten(schema, lambda node: {key: value for key, value in node.items() if key not in prose}))
 
 
 def enforceable(schema: Json) -> Json:
@@ -88,19 +88,45 @@ def resolved(schema: Any, root: Json) -> Json:
     """Returns the schema that a `$ref` into `root` stands for, with its siblings. One that leads nowhere stays."""
     for _ in range(MAX_SCHEMA_DEPTH):
         reference = schema.get("$ref") if isinstance(schema, dict) else None
-        if not (isinstance(reference, str) and reference.startswith("#/")):
-            break
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        if not isinstance(target, dict):
+        target = _target(reference, root) if isinstance(reference, str) else None
+        if target is None:
             break
         schema = target | {key: value for key, value in schema.items() if key != "$ref"}
     return schema if isinstance(schema, dict) else {}
 
 
+def standalone(schema: Any, root: Json) -> Json:
+    """Returns a part of `root` as a schema of its own, with the definitions that it refers to."""
+    references: list[str] = []
+
+    def repoint(node: Json) -> Json:
+        reference = node.get("$ref")
+        kept = {key: value for key, value in node.items() if key not in ("$defs", "definitions", "$id", "$schema")}
+        if not isinstance(reference, str) or _target(reference, root) is None:
+            return kept
+        if reference not in references:
+            references.append(reference)
+        return kept | {"$ref": f"#/$defs/{references.index(reference)}"}
+
+    own = _rewritten(schema, repoint) if isinstance(schema, dict) else {}
+    # The list grows while it is read, with what the definitions refer to.
+    definitions = {str(i): _rewritten(_target(reference, root), repoint) for i, reference in enumerate(references)}
+    return own | {"$defs": definitions} if definitions else own
+
+
+def _target(reference: str, root: Json) -> Json | None:
+    """Returns the schema in `root` that a `$ref` points to, if there is one."""
+    start, *keys = reference.split("/")
+    target: Any = root if start == "#" else None
+    for key in keys:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
+
+
 def types_of(schema: Any, root: Json, depth: int = 0) -> set[str]:
-    """Returns the types that a schema names, directly or by its values and branches. None means any."""
+    """Returns the types that a schema names, directly or by its values and branches. An empty set means any."""
     schema = resolved(schema, root)
     declared = schema.get("type")
     types = {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}

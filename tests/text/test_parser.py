@@ -143,6 +143,7 @@ def test_arguments_are_given_while_they_are_written(template):
     [
         "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>",
         "<|channel|>analysis to=functions.clock<|message|>",
+        "<|channel|>commentary to=functions.clock code<|message|>",
         " to=functions.clock<|channel|>commentary json<|message|>",
     ],
 )
@@ -152,7 +153,7 @@ def test_channels_are_read_in_each_spelling(header):
     assert read(model, f"{thought}<|channel|>final<|message|>Four.<|return|>") == Reply("Four.", "Easy.")
     preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
     assert read(model, f"{thought}{preamble}{header}{{}}<|call|>", **TOOLS) == Reply("Wait.", "Easy.", [("clock", {})])
-    assert allows(model, f"{thought}{header}{{}}<|call|>", tools=[replace(CLOCK, strict=True)])
+    assert allows(model, f"{thought}{preamble}{header}{{}}<|call|>", tools=[replace(CLOCK, strict=True)])
 
 
 @pytest.mark.parametrize(
@@ -227,6 +228,7 @@ def test_a_stop_string_ends_the_content_and_not_the_thinking_or_a_call(thinker):
     deltas = deltas_of(decoder, tokens_until_eos(thinker, "<think>Plan.\n\nMore.</think>\n\nFour.\n\nExtra"))
     assert (Reply.of(deltas), decoder.matched_stop) == (Reply("Four.", "Plan.\n\nMore."), "\n\n")
     assert read(thinker, f"So:{CALL}", stop=["clock", ":x"], **TOOLS) == Reply("So:", calls=[("clock", {})])
+    assert read(thinker, "<think>[END]</think>Four.[END]", stop=["[END]"]) == Reply("Four.", "[END]")
     assert read(thinker, "<think>Plan.</think>Four.", stop=["</think>"]) == Reply("", "Plan.")
 
 
@@ -284,3 +286,68 @@ def test_what_schema_libraries_add_is_taken(thinker, format):
     schema = {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "string", "format": format}}
     assert allows(thinker, '{"a": "123e4567-e89b-42d3-a456-426614174000"}', response_format=schema)
     assert allows(thinker, '{"a": "b"}', response_format=schema) == (format != "uuid4")
+
+
+def forced(schema, definitions=None):
+    parameters = {"type": "object", "properties": {"a": schema}, "required": ["a"], **(definitions or {})}
+    return {"tools": [Tool("clock", "", parameters)], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value", "forbidden"),
+    [
+        ({"type": "string"}, "x", "x", "x</parameter><parameter=zzz>y"),
+        ({"type": "string", "format": "path"}, "/a", "/a", "<parameter=b>"),
+        ({"type": "string", "format": "date"}, '"2024-02-03"', "2024-02-03", '"today"'),
+        ({"type": "string", "pattern": "^a|b$"}, '"abc"', "abc", '"cac"'),
+        ({"enum": ["1", 2]}, '"1"', "1", "1"),
+        ({"enum": ["None", "Low", None]}, "None", "None", "High"),
+        ({"type": ["string", "integer"]}, '"1.10"', "1.10", "1.10"),
+        ({"allOf": [{"$ref": "#/$defs/level"}]}, "Low", "Low", "High"),
+        ({"anyOf": [{"$ref": "#/$defs/level"}, {"type": "null"}]}, "null", None, "High"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 2}, '"ab"', "ab", '"abc"'),
+        ({"type": "array", "items": {"$ref": "#"}}, '[{"a": []}]', [{"a": []}], "[[]]"),
+        ({"type": "array", "items": {"$ref": "#/properties/a"}}, "[[]]", [[]], "[1]"),
+    ],
+)
+def test_the_grammar_and_the_parser_agree_on_a_bare_value(xml, schema, written, value, forbidden):
+    options = forced(schema, {"$defs": {"level": {"type": "string", "enum": ["Low"], "title": "Level"}}})
+    call = in_xml(parameter("a", written))
+    assert allows(xml, call, **options) and read(xml, call, **options).calls == [("clock", {"a": value})]
+    assert not allows(xml, in_xml(parameter("a", forbidden)), **options)
+
+
+def test_a_key_that_the_format_cannot_write_makes_a_forced_call_json():
+    model, tools = trl_model("gemma4"), [Tool("clock", "", {"type": "object", "properties": {"dc:title": TYPES["s"]}})]
+    call = '{"name": "clock", "arguments": {"dc:title": "a"}}'
+    assert allows(model, call, tools=tools, tool_choice="required")
+    assert read(model, call, tools=tools, tool_choice="required").calls == [("clock", {"dc:title": "a"})]
+
+
+def test_128_strict_tools_with_definitions_fit_the_limits(xml):
+    def tool(i):
+        definitions = {f"d{j}": {"type": "object", "properties": {f"k{i}": TYPES["n"]}} for j in range(6)}
+        properties = {f"p{j}": {"type": "integer", "minimum": i * j} for j in range(5)} | {"d": {"$ref": "#/$defs/d0"}}
+        return Tool(f"clock{i}", "", {"type": "object", "properties": properties, "$defs": definitions}, strict=True)
+
+    call = in_xml(parameter("d", '{"k127": 1}')).replace("clock", "clock127")
+    assert allows(xml, call, tools=[tool(i) for i in range(128)])
+
+
+def test_a_closed_value_before_a_damaged_mark_is_no_part_of_a_longer_one(xml):
+    broken = in_xml(parameter("s", "x"), parameter("n", 1).replace("=", " "))
+    assert read(xml, broken, **TOOLS) == Reply(broken)
+
+
+def test_content_that_goes_on_after_a_call_begins_a_line(thinker):
+    assert read(thinker, f"Before.\n{CALL}\n  After.", **TOOLS).content == "Before.\n  After."
+
+
+def test_any_number_of_calls_may_end_unclosed_thinking(thinker):
+    assert read(thinker, "<think>So." + f"\n{CALL}" * 20, **TOOLS) == Reply("", "So.", [("clock", {})] * 20)
+
+
+def test_json_that_only_mentions_a_tool_stays_content():
+    model, call = trl_model("llama3_1"), '{"name": "clock", "parameters": {}}'
+    assert read(model, f'{{"k": {call}}}', response_format={"type": "object"}, **TOOLS) == Reply(f'{{"k": {call}}}')
+    assert allows(model, 'Its "name": "clock" is odd.', tools=[replace(CLOCK, strict=True)])

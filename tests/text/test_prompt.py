@@ -129,3 +129,16 @@ def test_an_effort_that_the_template_rejects_becomes_the_nearest():
 def test_a_stop_string_that_is_a_special_token_ends_the_text():
     request = chat_model(CHAT_TEMPLATE).request("Hi", GenerationParameters(stop=("<pad>", "a")))
     assert request.eos_token_ids == {0, 2}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "deepseek_r1_distill"])
+def test_a_past_reply_may_mention_the_mark_that_closes_thinking(name):
+    said = "ZEBRA stands before </think> tags."
+    assert said in trl_model(name).render(Conversation([*QUESTION, Message("assistant", said), *QUESTION]))
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", '{"city": "\\ud800"}'])
+def test_past_arguments_that_are_no_object_of_whole_characters_are_still_shown(arguments):
+    model = trl_model("qwen3_coder")
+    call = Message("assistant", "", tool_calls=[ToolCall("id", "clock", arguments)])
+    assert arguments in model.tokenizer.decode(model.encode(Conversation([*QUESTION, call])))

@@ -1,86 +1,94 @@
 """Reads a call from its arguments to its end, and writes the arguments as the inside of a JSON object."""
 
 import json
+from dataclasses import dataclass
+from functools import lru_cache
 
 import regex
 
 from optimum_tpu.text.chat import marks
+from optimum_tpu.text.chat.bare_values import BareString, literal_as_json, value_as_json
 from optimum_tpu.text.chat.deltas import CallArguments
-from optimum_tpu.text.chat.formats import CallFormat, LiteralArguments, TaggedArguments
-from optimum_tpu.text.chat.literals import LiteralReader, as_json, string_part
+from optimum_tpu.text.chat.formats import CallFormat, JsonArguments, LiteralArguments, TaggedArguments
+from optimum_tpu.text.chat.literals import LiteralReader, string_part
 from optimum_tpu.text.chat.marks import SPACE
 from optimum_tpu.text.chat.scanner import MalformedCall, Reading, Scanner
-from optimum_tpu.text.schemas import Json, resolved, types_of
+from optimum_tpu.text.schemas import Json, bare_bones, resolved
 
 _KEY = r'(?P<key>[^<>"\n]{1,128}?)'
 _MADE_UP_ID = rf'(?:{SPACE},{SPACE}"id":{SPACE}"[^"]{{0,64}}")?'
-_TYPES_BY_FIRST_CHARACTER = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 
 
 def read_arguments(scanner: Scanner, calls: CallFormat, schema: Json) -> Reading[None]:
     """Raises `MalformedCall` unless the call is whole."""
-    notation = calls.arguments
-    if isinstance(notation, TaggedArguments):
-        yield from _read_tagged(scanner, notation, calls.closing, schema)
-        return
-    is_literal = isinstance(notation, LiteralArguments)
-    bracket = notation.opening if isinstance(notation, LiteralArguments) else "{"
-    raw_quote = notation.quote if isinstance(notation, LiteralArguments) and len(notation.quote) > 1 else None
-    yield from scanner.expect(rf"\s*{regex.escape(bracket)}")
-    yield from LiteralReader(scanner, raw_quote).members(bracket)
-    yield from scanner.expect(("" if is_literal else _MADE_UP_ID) + marks.pattern_at_the_end(calls.closing))
+    closing = marks.pattern_at_the_end(calls.closing)
+    match calls.arguments:
+        case JsonArguments():
+            yield from scanner.expect(rf"{SPACE}\{{")
+            yield from LiteralReader(scanner).members("{")
+            yield from scanner.expect(_MADE_UP_ID + closing)
+        case LiteralArguments() as notation:
+            yield from scanner.expect(SPACE + regex.escape(notation.opening))
+            yield from LiteralReader(scanner, notation.raw_quote).members(notation.opening)
+            yield from scanner.expect(closing)
+        case TaggedArguments() as notation:
+            yield from _read_tagged(scanner, notation, calls.closing, bare_bones(schema))
 
 
-def _read_tagged(scanner: Scanner, notation: TaggedArguments, closing: str, schema: Json) -> Reading[None]:
-    """A value may hold the mark that ends one. It ends only where another argument, or the call's end, follows."""
+@dataclass(frozen=True)
+class _TaggedPatterns:
+    argument: str  # `<parameter=city>`, with the groups `key` and, if it is the mark before a string, `string`
+    value_end: str  # `</parameter>` as the group `end`; or a sign that the value was never closed
+    call_end: str  # `</function></tool_call>`
+
+
+@lru_cache
+def _tagged_patterns(notation: TaggedArguments, closing: str) -> _TaggedPatterns:
     before_key = marks.pattern(notation.before_key)
+    before_value = f"(?P<string>{_beside_a_value(notation.before_string)})|{_beside_a_value(notation.before_other)}"
+    argument = f"{before_key}{_KEY}(?:{before_value})"
     first_of_closing = marks.pattern("".join(marks.atoms(closing.strip())[:1]))
-    call_end = rf"(?={SPACE}{first_of_closing}){marks.pattern_at_the_end(closing)}"
-    openings = f"(?P<string>{_exactly(notation.before_string)})|{_exactly(notation.before_other)}"
-    argument = f"{SPACE}{before_key}{_KEY}(?:{openings})"
-    # An argument that begins inside a value shows that the value was never closed.
-    value_end = (
-        f"(?P<end>{_exactly(notation.after_value)}(?={SPACE}{before_key}|{call_end}))|{argument.removeprefix(SPACE)}"
-    )
-    says_types = notation.before_string != notation.before_other
-    properties = resolved(schema, schema).get("properties")
+    call_end = f"(?={SPACE}{first_of_closing}){marks.pattern_at_the_end(closing)}"
 
-    separator = ""
-    while start := (yield from scanner.take(argument)):
-        key = start["key"].strip()
-        yield CallArguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-        types = types_of(properties.get(key), schema) if isinstance(properties, dict) else set()
-        if start["string"] is not None if says_types else types == {"string"}:
-            yield CallArguments('"')
-            end = yield from scanner.until(value_end, string_part)
-            yield CallArguments('"')
-        else:
-            parts: list[str] = []
-            end = yield from scanner.until(value_end, parts.append)
-            yield CallArguments(_typed("".join(parts), None if says_types else types))
-        if not end or end["end"] is None:
-            raise MalformedCall
-        separator = ", "
-    yield from scanner.expect(call_end)
+    # A value may hold the mark that ends one. It ends only where another argument, or the call's end, follows.
+    after_value = _beside_a_value(notation.after_value)
+    end = f"(?P<end>{after_value}(?={SPACE}{before_key}|{call_end}))"
+    before_another_tag = f"{after_value}{SPACE}<"
+    return _TaggedPatterns(SPACE + argument, f"{end}|{before_another_tag}|{argument}", call_end)
 
 
-def _exactly(mark: str) -> str:
-    """Returns a pattern for a mark beside a value. Only the mark's own line break is left out of the value."""
+def _beside_a_value(mark: str) -> str:
+    """Returns a pattern for the mark. Only its own line break is left out of the value."""
     before = r"\n?" if mark.startswith("\n") else ""
     after = r"\n?" if mark.endswith("\n") else ""
     return before + marks.pattern(mark) + after
 
 
-def _typed(text: str, types: set[str] | None) -> str:
-    """Returns JSON for a bare value: the literal that it spells, if that is of one of `types`, and else a string.
+def _read_tagged(scanner: Scanner, notation: TaggedArguments, closing: str, root: Json) -> Reading[None]:
+    patterns = _tagged_patterns(notation, closing)
+    properties = resolved(root, root).get("properties")
+    separator = ""
+    while start := (yield from scanner.take(patterns.argument)):
+        key = start["key"].strip()
+        schema = properties.get(key) if isinstance(properties, dict) else None
+        if notation.says_types:
+            is_string = start["string"] is not None
+        else:
+            bare = BareString.of(schema, root)
+            is_string = bare is not None and not bare.nullable
 
-    None allows any literal. Where the schema names no type, only an object or an array is taken for one.
-    """
-    if literal := as_json(text):
-        kind = _TYPES_BY_FIRST_CHARACTER.get(literal[0], "number")
-        if types is None:
-            return literal
-        allowed = (types | {"number"} if "integer" in types else types) or {"object", "array"}
-        if kind in allowed - {"string"}:
-            return literal
-    return json.dumps(text, ensure_ascii=False)
+        yield CallArguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+        if is_string:
+            yield CallArguments('"')
+            end = yield from scanner.until(patterns.value_end, string_part)
+            yield CallArguments('"')
+        else:
+            parts: list[str] = []
+            end = yield from scanner.until(patterns.value_end, parts.append)
+            text = "".join(parts)
+            literal = literal_as_json(text) if notation.says_types else None
+            yield CallArguments(literal or value_as_json(text, schema, root))
+        if not end or end["end"] is None:
+            raise MalformedCall
+        separator = ", "
+    yield from scanner.expect(patterns.call_end)

@@ -57,7 +57,9 @@ class ToolCall:
         arguments: Any = self.arguments
         if isinstance(arguments, str):
             with suppress(ValueError, RecursionError):
-                arguments = json.loads(arguments or "{}")
+                parsed = json.loads(arguments or "{}")
+                json.dumps(parsed, ensure_ascii=False).encode()  # JSON can spell half of a character
+                arguments = parsed
         if not isinstance(arguments, dict):
             arguments = {"invalid_json": self.arguments}
         return {"id": self.id or "", "type": "function", "function": {"name": self.name, "arguments": arguments}}

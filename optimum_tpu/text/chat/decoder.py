@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 
 from optimum_tpu.engine.request import Finish, Request, Token, Update
-from optimum_tpu.text.chat import marks
 from optimum_tpu.text.chat.deltas import CallEnd, Delta, TextDelta
 from optimum_tpu.text.chat.parser import ReplyParser
 from optimum_tpu.text.stream import Decode, Piece, ReplyDecoder, StopStrings
 
 
 class ChatDecoder(ReplyDecoder):
-    """A stop string ends the content, and never the thinking or a call. One with a tag in it ends any of them."""
+    """A stop string ends the content, and never the thinking or a call. One that holds a mark ends any of them."""
 
     def __init__(self, request: Request, decode: Decode, stop: Sequence[str], parser: ReplyParser | None) -> None:
-        anywhere = [text for text in stop if parser is None or marks.tags(text)]
+        anywhere = [text for text in stop if parser is None or parser.patterns.has_mark(text)]
         super().__init__(request, decode, anywhere)
         self.call_count = 0
         self.reasoning_tokens = 0

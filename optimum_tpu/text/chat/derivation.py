@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from optimum_tpu.text.chat import marks
 from optimum_tpu.text.chat.conversation import REASONING_FIELDS, Message, ToolCall
@@ -29,7 +29,6 @@ _CONTENT = "trialcontent"
 _ARGUMENTS = {"keya": "valuea", "keyb": 7654321, "keyc": "valuec"}
 _WRITTEN_ARGUMENTS = re.compile("keya(.*?)valuea(.*?)keyb(.*?)7654321(.*?)keyc.*?valuec", re.DOTALL)
 _CALLS = [ToolCall(f"trialid0{number}", TRIAL_TOOL.name, _ARGUMENTS) for number in (1, 2)]
-_BRACKETS = {"{": "}", "(": ")"}
 
 
 def derive_format(template: ChatTemplate) -> ReplyFormat:
@@ -124,33 +123,36 @@ def _known_thinking(template: ChatTemplate) -> Thinking | None:
     return next((x for x in KNOWN_THINKING if template.mentions(x.closing) or x.closing in special), None)
 
 
-def _call_format(one: str, two: str, turn_end: str) -> CallFormat | None:
-    """Finds the format in a turn with one call and a turn with two."""
-    one, two = (_with_placeholders(text.removesuffix(common_end(text, turn_end))) for text in (one, two))
-    written = _WRITTEN_ARGUMENTS.search(one)
-    if not written or NAME not in one[: written.start()]:
+def _call_format(one_call: str, two_calls: str, turn_end: str) -> CallFormat | None:
+    """Finds the format in what stands around the arguments, in a turn with one call and in a turn with two.
+
+    start = before + opening        middle = closing + between + opening        end = closing + after
+    """
+    one_call, two_calls = (_with_placeholders(x.removesuffix(common_end(x, turn_end))) for x in (one_call, two_calls))
+    written = _WRITTEN_ARGUMENTS.search(one_call)
+    if not written or NAME not in one_call[: written.start()]:
         return None
-    arguments, left, right = _arguments(one[: written.start()], written, one[written.end() :])
-    if arguments is None:
+    found = _tagged_arguments(written) or _bracketed_arguments(written)
+    if found is None:
         return None
-    text = one[written.start() - len(left) : written.end() + len(right)]
-    start, _, end = one.partition(text)
-    if two.count(text) != 2 or not marks.tags(start):  # only tags set calls apart for certain
+    start, _, end = one_call.partition(found.text)
+    if two_calls.count(found.text) != 2 or not marks.tags(start):  # only tags set calls apart for certain
         opening = start.lstrip("\n" if marks.tags(start) else None)
-        return CallFormat(opening, arguments, end, before=start.removesuffix(opening).lstrip("\n"))
-    _, middle, _ = two.split(text)
+        return CallFormat(opening, found.notation, end, before=start.removesuffix(opening).lstrip("\n"))
+
+    _, middle, _ = two_calls.split(found.text)
     opening = common_end(start, middle).lstrip("\n")
-    middle = middle.removesuffix(opening)
-    closing = common_start(end, middle).rstrip("\n")
-    calls = CallFormat(
+    if NAME not in opening:
+        return None
+    closing = common_start(end, middle.removesuffix(opening)).rstrip("\n")
+    return CallFormat(
         opening,
-        arguments,
+        found.notation,
         closing,
         before=start.removesuffix(opening).lstrip("\n"),
-        between=middle.removeprefix(closing),
+        between=middle.removesuffix(opening).removeprefix(closing),
         after=end.removeprefix(closing).rstrip("\n"),
     )
-    return calls if NAME in opening else None
 
 
 def _with_placeholders(text: str) -> str:
@@ -159,25 +161,35 @@ def _with_placeholders(text: str) -> str:
     return text.replace(TRIAL_TOOL.name, NAME)
 
 
-def _arguments(before: str, written: re.Match[str], after: str) -> tuple[Arguments | None, str, str]:
-    """Returns the notation of the arguments, and their text before the first key and after the last value."""
-    before_string, after_string, before_other, after_other = written.groups()
-    if after_string == after_other:
-        after_value = common_start(after_other, after)
-        # Both of the marks that can follow a value may begin alike, as with a line break.
-        after_value = after_value.rstrip() if after_value.strip() else after_value
-        before_key = common_end(before, after_other.removeprefix(after_value))
-        is_whole = after_value.strip() and before_key.strip()
-        tagged = TaggedArguments(before_key, before_string, before_other, after_value)
-        return tagged if is_whole else None, before_key, after_value
-    quote = after_string.removesuffix(after_other)
-    left = re.search(r'[{(]\s*"?\Z', before)
-    right = re.match(rf"{re.escape(quote)}\s*[)}}]", after)
-    if not (left and right):
-        return None, "", ""
+class _Found(NamedTuple):
+    notation: Arguments
+    text: str  # of all the trial's arguments
+
+
+def _tagged_arguments(written: re.Match[str]) -> _Found | None:
+    """Recognises arguments in which a string ends as a number does, and so has no quotes."""
+    before_string, after_string, before_number, after_number = written.groups()
+    if after_string != after_number:
+        return None
+    after_value = common_start(after_number, written.string[written.end() :]).rstrip()
+    before_key = common_end(written.string[: written.start()], after_number.removeprefix(after_value))
+    if not (after_value and before_key.strip()):
+        return None
+    notation = TaggedArguments(before_key, before_string, before_number, after_value)
+    return _Found(notation, before_key + written[0] + after_value)
+
+
+def _bracketed_arguments(written: re.Match[str]) -> _Found | None:
+    """Recognises arguments between braces or parentheses: JSON, or literals of another notation."""
+    _, after_string, assignment, separator = written.groups()
+    quote = after_string.removesuffix(separator)
+    opening = re.search(r'[{(]\s*"?\Z', written.string[: written.start()])
+    closing = re.match(rf"{re.escape(quote)}\s*[)}}]", written.string[written.end() :])
+    if not (opening and closing):
+        return None
+    text = opening[0] + written[0] + closing[0]
     try:
-        json.loads(left[0] + written[0] + right[0])
+        json.loads(text)
     except ValueError:
-        bracket = left[0][0]
-        return LiteralArguments(bracket, before_other, quote, after_other, _BRACKETS[bracket]), left[0], right[0]
-    return JsonArguments(), left[0], right[0]
+        return _Found(LiteralArguments(text[0], assignment, quote, separator, closing=text[-1]), text)
+    return _Found(JsonArguments(), text)

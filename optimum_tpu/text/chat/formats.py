@@ -33,15 +33,25 @@ class LiteralArguments:
     separator: str
     closing: str
 
+    @property
+    def raw_quote(self) -> str | None:
+        """The quote, if it is a mark of its own, between which nothing is escaped."""
+        return self.quote if len(self.quote) > 1 else None
+
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Each argument between marks, a string without quotes. Only the schema says which values are strings."""
+    """Each argument between marks, a string without quotes."""
 
     before_key: str
     before_string: str
-    before_other: str  # it differs where the model itself says that a value is no string
+    before_other: str
     after_value: str
+
+    @property
+    def says_types(self) -> bool:
+        """Whether the model itself says which values are strings."""
+        return self.before_string != self.before_other
 
 
 Arguments = JsonArguments | LiteralArguments | TaggedArguments
@@ -120,6 +130,7 @@ _OTHER_SPELLINGS = (
     (_CHANNEL_CALL, f"<|channel|>commentary to=functions.{NAME} json<|message|>"),
     ("<|channel|>commentary", "<|channel|>analysis"),
     (" json<|message|>", " <|constrain|>json<|message|>"),
+    (" json<|message|>", " code<|message|>"),
     (" json<|message|>", "<|message|>"),
 )
 OTHER_HEADERS: dict[str, tuple[str, ...]] = {

@@ -10,9 +10,12 @@ from optimum_tpu.text.chat.scanner import MalformedCall, Reading, Scanner
 from optimum_tpu.text.schemas import MAX_SCHEMA_DEPTH
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_SCALAR = r"(?:true|false|null|True|False|None|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)(?![\w.])"
+# Runs are bounded, because what may still grow is searched again with each token.
+_SPACE = r"\s{0,256}"
+_NUMBER = r"-?(?:0|[1-9][0-9]{0,400})(?:\.[0-9]{1,400})?(?:[eE][+-]?[0-9]{1,3})?"
+_SCALAR = rf"(?:true|false|null|True|False|None|{_NUMBER})(?![\w.])"
 _JSON_ESCAPE = r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
-_PYTHON_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"
+_PYTHON_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|U(?!0000[dD][89a-fA-F])00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"
 _CLOSING = {"{": r"\}", "(": r"\)", "[": r"\]"}
 
 
@@ -33,23 +36,23 @@ class LiteralReader:
         """Reads the keys and values after an opening bracket, and the closing one. It writes neither bracket."""
         scanner = self._scanner
         separator = ""
-        while not (yield from scanner.take(rf"\s*{_CLOSING[bracket]}")):
+        while not (yield from scanner.take(rf"{_SPACE}{_CLOSING[bracket]}")):
             yield CallArguments(separator)
-            key = yield from scanner.expect(rf"\s*(?:(?P<quote>{self._quotes})|(?P<bare>[^\s:=,(){{}}]{{1,128}}))")
+            key = yield from scanner.expect(rf"{_SPACE}(?:(?P<quote>{self._quotes})|(?P<bare>[^\s:=,(){{}}]{{1,128}}))")
             if key["quote"]:
                 yield from self._string(key["quote"])
             else:
                 yield CallArguments(json.dumps(key["bare"], ensure_ascii=False))
-            yield from scanner.expect(r"\s*[:=]")
+            yield from scanner.expect(f"{_SPACE}[:=]")
             yield CallArguments(": ")
             yield from self.value(depth + 1)
-            yield from scanner.expect(rf"\s*(?:,|(?={_CLOSING[bracket]}))")
+            yield from scanner.expect(rf"{_SPACE}(?:,|(?={_CLOSING[bracket]}))")
             separator = ", "
 
     def value(self, depth: int = 0) -> Reading[None]:
         if depth > MAX_SCHEMA_DEPTH:
             raise MalformedCall
-        start = yield from self._scanner.expect(rf"\s*(?:(?P<quote>{self._quotes})|(?P<other>[{{\[]|{_SCALAR}))")
+        start = yield from self._scanner.expect(rf"{_SPACE}(?:(?P<quote>{self._quotes})|(?P<other>[{{\[]|{_SCALAR}))")
         if start["quote"]:
             yield from self._string(start["quote"])
             return
@@ -62,10 +65,10 @@ class LiteralReader:
 
     def _items(self, depth: int) -> Reading[None]:
         separator = ""
-        while not (yield from self._scanner.take(r"\s*\]")):
+        while not (yield from self._scanner.take(rf"{_SPACE}\]")):
             yield CallArguments(separator)
             yield from self.value(depth + 1)
-            yield from self._scanner.expect(r"\s*(?:,|(?=\]))")
+            yield from self._scanner.expect(rf"{_SPACE}(?:,|(?=\]))")
             separator = ", "
         yield CallArguments("]")
 

@@ -17,8 +17,7 @@ from optimum_tpu.text.chat.scanner import MalformedCall, Match, Reading, Scanner
 _CALL_ID_CHARACTERS = string.ascii_letters + string.digits
 # After a mark: blank lines, or the one space that sets it apart. The indentation of a first line is the content's own.
 _GAP = rf"{SPACE}\n| (?!\s)"
-_MAX_REHEARSALS = 16  # calls in unclosed thinking from which the rest is read again
-_content = partial(TextDelta, "content")
+_MAX_REHEARSALS = 4  # calls at each end of unclosed thinking from which the rest is read again
 _reasoning = partial(TextDelta, "reasoning")
 
 
@@ -26,10 +25,12 @@ class ReplyParser:
     """Parses one reply. White space beside a mark belongs to the mark, and all other is kept."""
 
     def __init__(self, patterns: ReplyPatterns, tools: Sequence[Tool], several_calls: bool = True) -> None:
-        self._patterns = patterns
+        self.patterns = patterns
         self._tools = {tool.name: tool for tool in tools}
         self._several_calls = several_calls
         self._has_called = False
+        self._has_content = False
+        self._content_was_interrupted = False
         self._scanner = Scanner()
         self._reading = self._read_reply()
 
@@ -54,35 +55,53 @@ class ReplyParser:
 
     def _read_reply(self) -> Reading[None]:
         scanner = self._scanner
-        patterns = self._patterns
+        patterns = self.patterns
         if patterns.thinking_begun or (yield from scanner.take(patterns.thinking_opening)):
             yield from self._read_thinking()
-        while mark := (yield from scanner.until(patterns.in_content, _content)):
+        if mark := (yield from scanner.take(patterns.first_call)):
+            yield from self._read_calls(mark)
+        while mark := (yield from scanner.until(patterns.in_content, self._content)):
             if mark["call"] is not None:
                 yield from self._read_calls(mark)
-            elif mark["next_message"] is not None and (yield from scanner.take(patterns.thinking_opening)):
-                yield from self._read_thinking()
+            elif mark["next_message"] is not None:
+                self._content_was_interrupted = self._has_content
+                if (yield from scanner.take(patterns.thinking_opening)):
+                    yield from self._read_thinking()
+
+    def _content(self, text: str) -> TextDelta:
+        """Begins a new line where the content goes on after a call, or in another message."""
+        if self._content_was_interrupted and not text.startswith("\n"):
+            text = "\n" + text
+        self._has_content = True
+        self._content_was_interrupted = False
+        return TextDelta("content", text)
 
     def _read_thinking(self) -> Reading[None]:
         """Reads up to the closing mark. A call is held back, since it is one only if that mark never comes."""
         scanner = self._scanner
-        patterns = self._patterns
+        patterns = self.patterns
         yield from scanner.take(SPACE)
         mark = yield from scanner.until(patterns.in_thinking, _reasoning)
         if mark and mark["call"] is not None:
             held = [mark[0]]
             is_closed = yield from scanner.until(patterns.thinking_closing, held.append)
             text = "".join(held)
-            yield from [_reasoning(text)] if is_closed or scanner.cut_short else self._ending_in_calls(text)
+            if is_closed or scanner.cut_short:
+                yield _reasoning(text)
+            else:
+                yield from self._ending_in_calls(text)
         yield from scanner.take(_GAP)
 
     def _ending_in_calls(self, text: str) -> Iterator[Delta]:
         """Yields the end of thinking that was never closed: as calls from where it is nothing else."""
-        for start in self._patterns.call_starts(text)[-_MAX_REHEARSALS:]:
-            parser = ReplyParser(self._patterns.without_thinking(), list(self._tools.values()), self._several_calls)
-            deltas = parser.push(text[start:]) + parser.finish(cut_short=False)
+        starts = self.patterns.call_starts(text)
+        for start in dict.fromkeys(starts[:_MAX_REHEARSALS] + starts[-_MAX_REHEARSALS:]):
+            parser = ReplyParser(self.patterns.without_thinking(), list(self._tools.values()), self._several_calls)
+            parser._scanner.unread = text[start:]
+            deltas = parser.finish(cut_short=False)
             if not any(isinstance(delta, TextDelta) for delta in deltas):
-                yield from [_reasoning(text[:start])] if start else []
+                if start:
+                    yield _reasoning(text[:start])
                 yield from deltas
                 return
         yield _reasoning(text)
@@ -90,26 +109,27 @@ class ReplyParser:
     def _read_calls(self, mark: Match) -> Reading[None]:
         """Reads a run of calls. Anything less than a whole call of an offered function is the text that it was."""
         scanner = self._scanner
-        calls = self._patterns.format_of(mark)
+        calls = self.patterns.format_of(mark)
         while mark:
             scanner.record = written = [mark[0]]
             try:
                 yield from self._read_call(mark["name"], calls) if calls else self._read_declared(mark[0])
             except MalformedCall:
-                yield _content("".join(written))
+                yield self._content("".join(written))
                 return
             finally:
                 scanner.record = None
-            mark = (yield from scanner.take(self._patterns.next_call(calls))) if calls else None
+            self._content_was_interrupted = self._has_content
+            mark = (yield from scanner.take(self.patterns.next_call(calls))) if calls else None
         yield from scanner.take(marks.pattern_at_the_end(calls.after if calls else ""))
-        yield from scanner.take(SPACE)
+        yield from scanner.take(_GAP)
 
     def _read_call(self, name: str, calls: CallFormat) -> Reading[None]:
         if name not in self._tools:
             raise MalformedCall
         reading = read_arguments(self._scanner, calls, self._tools[name].parameters)
         if self._has_called and not self._several_calls:
-            yield from (None for delta in reading if delta is None)
+            yield from _only_waiting(reading)
             return
         start = CallStart(_new_call_id(), name)
         parts = ["{"]
@@ -117,7 +137,8 @@ class ReplyParser:
         yield CallArguments("{")
         try:
             for delta in reading:
-                parts += [delta.text] if isinstance(delta, CallArguments) else []
+                if isinstance(delta, CallArguments):
+                    parts.append(delta.text)
                 yield delta
         except MalformedCall:
             yield CallBroken()
@@ -127,12 +148,17 @@ class ReplyParser:
         self._has_called = True
 
     def _read_declared(self, opening: str) -> Reading[None]:
-        assert self._patterns.declared
-        for name, arguments in (yield from self._patterns.declared.read(self._scanner, opening, self._tools.values())):
+        assert self.patterns.declared
+        for name, arguments in (yield from self.patterns.declared.read(self._scanner, opening, self._tools.values())):
             if self._several_calls or not self._has_called:
                 start = CallStart(_new_call_id(), name)
                 yield from (start, CallArguments(arguments), CallEnd(start.id, name, arguments))
                 self._has_called = True
+
+
+def _only_waiting(reading: Reading[None]) -> Reading[None]:
+    """Reads on, and drops what is read."""
+    yield from (delta for delta in reading if delta is None)
 
 
 def _new_call_id() -> str:

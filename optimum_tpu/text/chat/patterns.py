@@ -22,6 +22,7 @@ class ReplyPatterns:
     special_tokens: Collection[str]
     calls: Sequence[CallFormat] = ()  # the formats in which this reply may call
     declared: DeclaredCalls | None = None
+    calls_follow_content: bool = True  # or else what looks like one there is the content's own
 
     @property
     def thinking_begun(self) -> bool:
@@ -39,20 +40,32 @@ class ReplyPatterns:
     def in_thinking(self) -> str:
         return f"{self.thinking_closing}|(?P<call>{self._call})"
 
+    @property
+    def first_call(self) -> str:
+        """Matches a call that `in_content` would not."""
+        return _NOTHING if self.calls_follow_content else self._call
+
     @cached_property
     def in_content(self) -> str:
         """Matches a call's opening, or a mark that says nothing."""
+        call = self._call if self.calls_follow_content else _NOTHING
         next_message = marks.pattern(self.format.next_message) or _NOTHING
         strays = [regex.escape(token) for token in self.shown_tokens]
-        return f"(?P<call>{self._call})|(?P<next_message>{next_message})|{_any([*self._silent_marks, *strays])}"
+        return f"(?P<call>{call})|(?P<next_message>{next_message})|{_any([*self._silent_marks, *strays])}"
 
     @cached_property
     def shown_tokens(self) -> list[str]:
         """The special tokens that the marks are made of, which decoding must not skip."""
+        return [token for token in self.special_tokens if token in self._all_marks]
+
+    def has_mark(self, text: str) -> bool:
+        return any(tag in self._all_marks for tag in marks.tags(text))
+
+    @cached_property
+    def _all_marks(self) -> str:
         closings = [repr((x.arguments, x.closing, x.between, x.after)) for x in self.calls]
         declared = repr(self.format.response_template["fields"]) if self.format.response_template else ""
-        written = "".join([*self._marks, *closings, declared.replace("\\", "")])
-        return [token for token in self.special_tokens if token in written]
+        return "".join([*self._marks, *closings, declared.replace("\\", "")])
 
     @property
     def is_plain(self) -> bool:

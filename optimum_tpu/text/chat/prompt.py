@@ -35,7 +35,7 @@ class ChatFormat:
         check_depth([tool.parameters for tool in conversation.tools])
         if conversation.offered_tools and not conversation.must_call:
             self._check_calls_can_be_read()
-        messages = self._with_tools(conversation)
+        messages = [self._with_whole_content(message) for message in self._with_tools(conversation)]
         tools = conversation.offered_tools if self.template.shows_tools else ()
         variables = self._variables(conversation)
         try:
@@ -46,6 +46,13 @@ class ChatFormat:
         if conversation.reasoning_effort == "none" and variables["add_generation_prompt"]:
             text += self._end_of_thinking(text)
         return self._escaper.restore(text)
+
+    def _with_whole_content(self, message: Message) -> Message:
+        """Hides a mark that closes no thinking, or the template would drop what the assistant said before it."""
+        thinking = self.reply.thinking
+        if message.role != "assistant" or not thinking or message.content.lstrip().startswith(thinking.opening):
+            return message
+        return replace(message, content=self._escaper.break_up(message.content, thinking.closing))
 
     def _end_of_thinking(self, prompt: str) -> str:
         """Returns what closes the thinking for the model, where its template has no switch for that."""

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from optimum_tpu.text.chat.argument_rules import can_express
 from optimum_tpu.text.chat.conversation import Conversation, ToolError
 from optimum_tpu.text.chat.declared import TAGGED_JSON_FIELD, DeclaredCalls
 from optimum_tpu.text.chat.decoder import ChatDecoder
 from optimum_tpu.text.chat.formats import BARE_JSON, TAGGED_JSON, CallFormat, ReplyFormat
 from optimum_tpu.text.chat.parser import ReplyParser
 from optimum_tpu.text.chat.patterns import ReplyPatterns
-from optimum_tpu.text.chat.rules import ReplyRules, arguments_schema, can_express, schemas_of_choice
+from optimum_tpu.text.chat.rules import ReplyRules, arguments_schema, schemas_of_choice
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import GrammarSource
@@ -42,7 +43,8 @@ def prepare_chat(
     calls = _call_formats(model, conversation)
     grammar = _grammar(model, conversation, format, calls, response_format)
     declared = None if grammar or not conversation.callable_tools else _declared_calls(model)
-    patterns = ReplyPatterns(format, model.tokenizer.special_tokens.values(), calls, declared)
+    special_tokens = model.tokenizer.special_tokens.values()
+    patterns = ReplyPatterns(format, special_tokens, calls, declared, calls_follow_content=response_format is None)
     decode = _decoding(model.tokenizer, patterns)
 
     def decoder(choice: int) -> ChatDecoder:
@@ -60,7 +62,7 @@ def _call_formats(model: RequestMaker, conversation: Conversation) -> list[CallF
     if not tools:
         return []
     if conversation.must_call:
-        is_usable = own and all(can_express(own, arguments_schema(tool)) for tool in tools)
+        is_usable = own and all(can_express(own.arguments, arguments_schema(tool)) for tool in tools)
         return [own if own and is_usable else BARE_JSON]
     if own and not model.chat_format.template.writes_calls:  # the model has been shown one, but may know the other
         return [TAGGED_JSON, BARE_JSON]

@@ -1,33 +1,24 @@
 """The grammar of a chat's reply, in the model's own format: free thinking, and then content or calls."""
 
-import json
 import re
 from collections.abc import Sequence
+from itertools import product
 
 from optimum_tpu.text.chat import marks
+from optimum_tpu.text.chat.argument_rules import arguments_rule, can_express
 from optimum_tpu.text.chat.conversation import Tool, ToolError
-from optimum_tpu.text.chat.formats import CallFormat, JsonArguments, LiteralArguments, ReplyFormat, TaggedArguments
+from optimum_tpu.text.chat.formats import CallFormat, ReplyFormat
 from optimum_tpu.text.chat.marks import ID, NAME
 from optimum_tpu.text.lark import Lark
-from optimum_tpu.text.schemas import GrammarSource, Json, closed, resolved, types_of, without_prose
+from optimum_tpu.text.schemas import GrammarSource, Json, bare_bones, closed
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _GAP = r"/\n{1,2}/?"
-_FLAT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
 def arguments_schema(tool: Tool) -> Json:
     """Returns the schema to which a call of the tool is held."""
-    return closed(without_prose({"type": "object", **tool.parameters}))
-
-
-def can_express(calls: CallFormat, schema: Json) -> bool:
-    """Tells whether a grammar can hold a call to the schema. Outside JSON, it must describe each key by itself."""
-    schema = resolved(schema, schema)
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    is_flat = schema.keys() <= _FLAT_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
-    is_flat = is_flat and all(isinstance(key, str) and key in properties for key in required)
-    return isinstance(calls.arguments, JsonArguments) or is_flat
+    return closed(bare_bones({"type": "object", **tool.parameters}))
 
 
 class ReplyRules:
@@ -61,33 +52,49 @@ class ReplyRules:
 
     def content_or_calls(self, formats: Sequence[CallFormat], tools: Sequence[Tool]) -> str:
         """Returns the rule of free content, in which a call of a strict tool fits its schema once it has opened."""
-        lark = self._lark
         schemas = schemas_of_choice(formats, tools)
         if self._format.content_opening:
-            return f"{lark.literal(self._format.content_opening)} TEXT | {self.calls(formats[0], schemas, True)}"
+            return self._messages(self.calls(formats[0], schemas, several=True))
         branches = [branch for calls in formats for branch in self._opened_calls(calls, self._bodies(calls, schemas))]
         return f"({' | '.join(branches)})* TEXT"
 
+    def _messages(self, calls: str) -> str:
+        """Returns the rule of a reply whose headers say what follows: content, or calls after an optional preamble."""
+        lark = self._lark
+        format = self._format
+        if format.thinking:  # all of a reply's messages but its last end alike
+            headers = " | ".join(map(lark.literal, (format.content_opening, *format.other_marks)))
+            calls = f"(({headers}) TEXT {lark.literal(format.thinking.closing + format.next_message)})? {calls}"
+        return f"{lark.literal(format.content_opening)} TEXT | {calls}"
+
     def _opened_calls(self, calls: CallFormat, bodies: dict[str, str]) -> list[str]:
         """Returns a rule for each way in which free text can turn into a call."""
-        lark = self._lark
         starts = [calls.before + calls.opening]
         if not calls.opening.startswith(NAME):  # else only what stands before the first call marks it as one
             starts += calls.openings
-        branches = []
-        for start in dict.fromkeys(starts):
-            first, *rest = marks.atoms(start)
-            if marks.is_tag(first):
-                more = f"({self._between(calls)} {self._call([calls.opening], bodies)})*"
-                ending = f"{more} {lark.literal(calls.after)}" if calls.before and start == starts[0] else ""
-                branches.append(f"{lark.text_until(first)} {self._call([''.join(rest)], bodies)} {ending}")
-            elif start == calls.opening or not start.startswith("{"):
-                # Any text may begin like this, so it is a call only from the end of a function's name.
-                head, _, tail = start.removeprefix("{").partition(NAME)
-                for name, body in bodies.items():
-                    words = [*(atom for atom in marks.atoms(head) if not atom.isspace()), name, tail[:1]]
-                    branches.append(f"{lark.text_until_spaced(words)} {self._spelled(tail[1:], name)} {body}")
-        return branches
+        tagged = [start for start in dict.fromkeys(starts) if marks.is_tag(marks.atoms(start)[0])]
+        untagged = [start for start in starts if start not in tagged]
+        return [self._from_its_tag(start, calls, bodies) for start in tagged] + self._from_its_name(untagged, bodies)
+
+    def _from_its_tag(self, start: str, calls: CallFormat, bodies: dict[str, str]) -> str:
+        """Returns the rule of a text up to a tag such as `<tool_call>`, and of the calls that must follow."""
+        lark = self._lark
+        tag, *rest = marks.atoms(start)
+        rule = f"{lark.text_until(tag)} {self._call([''.join(rest)], bodies)}"
+        if calls.before and start.startswith(calls.before):  # a section, which must be closed too
+            rule += f" ({self._between(calls)} {self._call([calls.opening], bodies)})* {lark.literal(calls.after)}"
+        return rule
+
+    def _from_its_name(self, starts: list[str], bodies: dict[str, str]) -> list[str]:
+        """Returns the rules of a text up to the likes of `{"name": "weather"`. Less than that could be any text."""
+        tails: dict[tuple[str, str], list[str]] = {}  # by what stands before the name, and its closing character
+        for head, _, tail in (start.partition(NAME) for start in starts):
+            tails.setdefault((head, tail[:1]), []).append(tail[1:])
+        rules = []
+        for ((head, after_name), own_tails), (name, body) in product(tails.items(), bodies.items()):
+            words = [*(atom for atom in marks.atoms(head) if not atom.isspace()), name, after_name]
+            rules.append(f"{self._lark.text_until_spaced(words)} {self._call(own_tails, {name: body})}")
+        return rules
 
     def _between(self, calls: CallFormat) -> str:
         return self._lark.literal(calls.between) if calls.between and calls.between.strip() else _GAP
@@ -104,86 +111,18 @@ class ReplyRules:
 
     def _bodies(self, calls: CallFormat, schemas: dict[str, Json]) -> dict[str, str]:
         """Returns, for each function, the rule of its call after the opening."""
-        closing = self._lark.literal(calls.closing)
-        return {name: self._lark.rule(f"{self._arguments(calls, x)} {closing}") for name, x in schemas.items()}
-
-    def _arguments(self, calls: CallFormat, root: Json) -> str:
         lark = self._lark
-        notation = calls.arguments
-        if isinstance(notation, JsonArguments):
-            return lark.part(root)
-        schema = resolved(root, root)
-        properties = schema.get("properties", {})
-        separator = lark.literal(notation.separator) if isinstance(notation, LiteralArguments) else ""
-        # The rules for the arguments that are left: where one has been written already, and where none has.
-        later = first = '""'
-        if (others := schema.get("additionalProperties", True)) is not False:
-            other = self._argument(notation, lark.word_except(properties), others, root)
-            later = lark.rule(f"({separator} {other})*")
-            first = lark.rule(f"({other} {later})?")
-        for key, value in reversed(properties.items()):
-            argument = self._argument(notation, lark.literal(key), value, root)
-            is_required = key in schema.get("required", ())
-            first = lark.rule(f"{argument} {later}" + ("" if is_required else f" | {first}"))
-            later = lark.rule(f"({separator} {argument}){'' if is_required else '?'} {later}")
-        if isinstance(notation, LiteralArguments):
-            return f"{lark.literal(notation.opening)} {first} {lark.literal(notation.closing)}"
-        return first
-
-    def _argument(self, notation: LiteralArguments | TaggedArguments, key: str, schema: object, root: Json) -> str:
-        """Returns the rule of one key and its value: a string in the notation's way, and anything else as JSON."""
-        lark = self._lark
-        if isinstance(notation, TaggedArguments):
-            key = f"{lark.literal(notation.before_key)} {key}"
-            before_string, after_string = notation.before_string, notation.after_value
-            before_json, after_json = notation.before_other, notation.after_value
-        else:
-            before_string, after_string = notation.assignment + notation.quote, notation.quote
-            before_json, after_json = notation.assignment, ""
-        has_bare_strings = isinstance(notation, TaggedArguments) or len(notation.quote) > 1
-        strings, others = _strings_and_others(schema, root) if has_bare_strings else ([], resolved(schema, root))
-        branches = [f"{lark.literal(before_string)} {self._bare_string(x, after_string)}" for x in strings]
-        if others is not None:
-            definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-            branches.append(f"{lark.literal(before_json)} {lark.part(definitions | others)} {lark.literal(after_json)}")
-        return lark.rule(f"{key} ({' | '.join(branches)})")
-
-    def _bare_string(self, schema: Json, closing: str) -> str:
-        """Returns the rule of a string without quotes, and of the mark that closes it."""
-        lark = self._lark
-        if "enum" in schema:
-            return f"({' | '.join(map(json.dumps, schema['enum']))}) {lark.literal(closing)}"
-        if limits := [keyword for keyword in ("pattern", "minLength", "maxLength") if keyword in schema]:
-            return lark.text_until(closing, **{keyword: schema[keyword] for keyword in limits})
-        return lark.text_until(closing)
+        rules = {name: arguments_rule(lark, calls.arguments, schema) for name, schema in schemas.items()}
+        return {name: lark.rule(f"{rule} {lark.literal(calls.closing)}") for name, rule in rules.items()}
 
 
 def schemas_of_choice(formats: Sequence[CallFormat], tools: Sequence[Tool]) -> dict[str, Json]:
     """Returns the schemas for calls that the model chooses to make, of which only strict tools' are held to theirs."""
     schemas = {tool.name: arguments_schema(tool) if tool.strict else _ANY_ARGUMENTS for tool in tools}
     for name, schema in schemas.items():
-        if not all(can_express(calls, schema) for calls in formats):
-            needs = "this model writes each argument apart, so the schema must be an object with `properties` alone"
+        if not all(can_express(calls.arguments, schema) for calls in formats):
+            needs = (
+                "this model writes each argument apart, so the schema must be an object with plainly named `properties`"
+            )
             raise ToolError(f"`strict` is not supported for `{name}`: {needs}", "tools")
     return schemas
-
-
-def _strings_and_others(schema: object, root: Json, depth: int = 0) -> tuple[list[Json], Json | None]:
-    """Divides a schema into those of its strings, and one for all its other values, if it has any."""
-    schema = resolved(schema, root)
-    types = types_of(schema, root)
-    if types and "string" not in types:
-        return [], schema
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list):
-        strings, others = ([x for x in values if isinstance(x, str) == wanted] for wanted in (True, False))
-        return [{"enum": strings}] if strings else [], {"enum": others} if others else None
-    branches = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(branches, list) and not depth:
-        divided = [_strings_and_others(branch, root, depth + 1) for branch in branches]
-        rest = [others for _, others in divided if others is not None]
-        return [x for strings, _ in divided for x in strings], {"anyOf": rest} if rest else None
-    if unsupported := schema.keys() & {"format", "anyOf", "oneOf", "allOf"}:
-        raise ToolError(f"`{min(unsupported)}` cannot be enforced on a string that this model writes bare", "tools")
-    other_types = sorted((types or {"object", "array", "number", "boolean", "null"}) - {"string"})
-    return [schema], schema | {"type": other_types} if other_types else None

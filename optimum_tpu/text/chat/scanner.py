@@ -24,7 +24,10 @@ class MalformedCall(Exception):
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> tuple[regex.Pattern, regex.Pattern]:
-    """Returns the pattern, and one that matches partially wherever the first would want to see more text."""
+    """Returns the pattern, and one that matches partially wherever the first would want to see more text.
+
+    A whole match would hide a longer one that has only begun. The second can never succeed, so every branch is tried.
+    """
     return regex.compile(pattern, regex.DOTALL), regex.compile(f"(?:{pattern})(*FAIL)", regex.DOTALL)
 
 
