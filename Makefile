@@ -3,6 +3,7 @@ export TPU := $(shell python3 optimum_tpu/runtimes/hardware.py)
 EXTRA := $(if $(TPU),tpu,$(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),cuda))
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
+QUICK_COMPILER := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_use_fusion_emitters=false
 # It pins a huggingface_hub that is long gone, and works with today's.
 TGI_CLIENT = .uv/bin/uv pip install --quiet --python $(1) --no-deps text-generation==0.7.0
 
@@ -20,8 +21,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Most of its time would go to optimizing machine code. The other suites compile as users do.
 test: .venv/dev-installed
-	$(BIN)/python $(PYTEST) $(ARGS)
+	XLA_FLAGS='$(QUICK_COMPILER)' $(BIN)/python $(PYTEST) $(ARGS)
 
 test-long: .venv/dev-installed
 	$(BIN)/python $(PYTEST) -m long $(ARGS)
