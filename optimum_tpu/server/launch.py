@@ -53,7 +53,7 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
 
     def load() -> None:
         try:
-            model, info = _load(model_id, options, settings)
+            model, info = _load(model_id, options, settings.chat_template)
             server.announce(info)
             if not settings.skip_warmup:
                 model.loaded.warm_up()
@@ -95,9 +95,9 @@ def in_background(settings: Settings, model: TextModel | None = None, name: str 
         thread.join()
 
 
-def _load(model_id: str, options: LoadOptions, settings: Settings) -> tuple[TextModel, ModelInfo]:
+def _load(model_id: str, options: LoadOptions, chat_template: str | None = None) -> tuple[TextModel, ModelInfo]:
     repository = Repository(model_id, options)
-    model = load_text_model(repository, options, chat_template=settings.chat_template)
+    model = load_text_model(repository, options, chat_template=chat_template)
     logger.info(
         "Loaded %s on %s: sequences of %d tokens, %d at once, a cache of %d",
         model_id,
