@@ -154,7 +154,7 @@ def test_a_failing_engine_is_unhealthy_until_it_recovers_by_itself(client, loade
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Tokenizer, "encode"), (Tokenizer, "render_chat"), (GrammarCompiler, "for_text")]
+    ("owner", "name"), [(Tokenizer, "encode"), (Tokenizer, "render_chat"), (GrammarCompiler, "compile")]
 )
 def test_slow_preparation_does_not_hold_the_event_loop(client, monkeypatch, owner, name):
     entered, released, original = threading.Event(), threading.Event(), getattr(owner, name)
