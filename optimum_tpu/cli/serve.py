@@ -1,4 +1,4 @@
-"""Serve a model over text-generation-inference's and OpenAI's HTTP APIs."""
+"""Serve a model over OpenAI's, Anthropic's and text-generation-inference's HTTP APIs."""
 
 import argparse
 import ipaddress
