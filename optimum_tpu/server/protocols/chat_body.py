@@ -8,7 +8,7 @@ from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, refus
 from optimum_tpu.server.protocols.chat_messages import ChatMessages
 from optimum_tpu.server.protocols.openai import OpenAIBody
 from optimum_tpu.server.settings import MAX_TOOLS
-from optimum_tpu.text.chat.conversation import Conversation, Tool, ToolChoice
+from optimum_tpu.text.chat.conversation import Conversation, Effort, Tool, ToolChoice
 from optimum_tpu.text.schemas import Json
 
 
@@ -52,7 +52,7 @@ class ChatBody(OpenAIBody):
     tool_choice: str | NamedTool = Field("auto", description="auto, none, required, or a function or its name")
     tool_prompt: str | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     continue_final_message: bool = True
     add_generation_prompt: bool = True

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.schemas import Json
 
 ToolChoice = Literal["auto", "none", "required"]
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 INSTRUCTING_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # templates read one or another
 CALL_ID_LENGTH = 9  # Mistral's templates take back no id but nine letters and digits
@@ -90,6 +91,21 @@ class Message:
         }
         present = {name: value for name, value in optional.items() if value}
         return {"role": self.role, "content": self.content, **present, **self.other_fields}
+
+
+def paragraphs(texts: Iterable[str | None]) -> str:
+    """Returns the texts as one, with a blank line between them."""
+    return "\n\n".join(filter(None, texts))
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """Returns the first message, with the content, the thinking and the calls of them all."""
+    return replace(
+        messages[0],
+        content=paragraphs(message.content for message in messages),
+        reasoning_content=paragraphs(message.reasoning_content for message in messages) or None,
+        tool_calls=[call for message in messages for call in message.tool_calls],
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, groupby, takewhile
 
-from optimum_tpu.text.chat.conversation import CALL_ID_LENGTH, INSTRUCTING_ROLES, Message, ToolCall
+from optimum_tpu.text.chat.conversation import CALL_ID_LENGTH, INSTRUCTING_ROLES, Message, ToolCall, joined
 
 Messages = Sequence[Message]
 
@@ -34,7 +34,7 @@ def _later_system_as_user(messages: Messages) -> Iterator[Message]:
 def _one_system(messages: Messages) -> Iterator[Message]:
     opening = _opening_instructions(messages)
     if opening:
-        yield _joined(opening)
+        yield joined(opening)
     yield from messages[len(opening) :]
 
 
@@ -45,20 +45,7 @@ def _opening_instructions(messages: Messages) -> Messages:
 def _alternating(messages: Messages) -> Iterator[Message]:
     for role, run in groupby(messages, key=lambda message: message.role):
         neighbours = list(run)
-        yield from neighbours if role == "tool" else [_joined(neighbours)]
-
-
-def _joined(messages: Messages) -> Message:
-    return replace(
-        messages[0],
-        content=_paragraphs(*(message.content for message in messages)),
-        reasoning_content=_paragraphs(*(message.reasoning_content for message in messages)),
-        tool_calls=[call for message in messages for call in message.tool_calls],
-    )
-
-
-def _paragraphs(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
+        yield from neighbours if role == "tool" else [joined(neighbours)]
 
 
 def _names_in_content(messages: Messages) -> Iterator[Message]:

@@ -1,11 +1,12 @@
 """The types of the fields that both protocols have: objects told apart by their `type`, and lists of texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, WrapValidator
 
 from optimum_tpu.server.protocols.base import Body
+from optimum_tpu.text.chat.conversation import paragraphs
 
 MAX_PARTS = 16_384  # of a history: its messages, items, blocks and parts together
 _NESTING_FIELDS = ("content", "output", "summary")
@@ -66,11 +67,6 @@ Texts = Annotated[
     Field(fail_fast=True),
     BeforeValidator(text_as_list),
 ]
-
-
-def paragraphs(texts: Iterable[str | None]) -> str:
-    """Returns the texts as one, with a blank line between them."""
-    return "\n\n".join(filter(None, texts))
 
 
 def text_of(parts: Sequence[TextPart]) -> str:

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server.protocols.agents.fields import paragraphs
 from optimum_tpu.server.settings import MAX_MESSAGES
-from optimum_tpu.text.chat.conversation import Message
+from optimum_tpu.text.chat.conversation import Message, joined
 
 
 @dataclass
@@ -16,14 +15,6 @@ class _Turn:
     role: str
     fragments: list[Message] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-
-    def message(self) -> Message:
-        return Message(
-            role=self.role,
-            content=paragraphs(fragment.content for fragment in self.fragments),
-            reasoning_content=paragraphs(fragment.reasoning_content for fragment in self.fragments) or None,
-            tool_calls=[call for fragment in self.fragments for call in fragment.tool_calls],
-        )
 
 
 def join_turns(fragments: Iterable[Message]) -> list[Message]:
@@ -45,7 +36,7 @@ def join_turns(fragments: Iterable[Message]) -> list[Message]:
         for call in fragment.tool_calls:
             callers[call.id] = turns[-1]
 
-    messages = [message for turn in turns for message in (turn.message(), *turn.results)]
+    messages = [message for turn in turns for message in (joined(turn.fragments), *turn.results)]
     if not 1 <= len(messages) <= MAX_MESSAGES:
         raise InvalidInputError(f"a conversation must have 1 to {MAX_MESSAGES} messages, not {len(messages)}")
     return messages

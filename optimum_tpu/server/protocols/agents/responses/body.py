@@ -11,7 +11,7 @@ from optimum_tpu.server.protocols.agents.responses.items import Item
 from optimum_tpu.server.protocols.agents.responses.tools import AnyTool, OfferedTool, offered_tools
 from optimum_tpu.server.protocols.base import Body, Positive, refused_if_set
 from optimum_tpu.server.settings import MAX_TOOLS
-from optimum_tpu.text.chat.conversation import Conversation, Message, ToolChoice
+from optimum_tpu.text.chat.conversation import Conversation, Effort, Message, ToolChoice
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.schemas import Json, closed
 
@@ -38,7 +38,7 @@ class TextOptions(Body):
 
 
 class Reasoning(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None  # the thinking comes in full instead
     context: Literal["auto", "current_turn", "all_turns"] | None = None  # the chat template decides what it keeps
 

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from optimum_tpu.server.protocols.agents.fields import ToolName, by_type, paragraphs
+from optimum_tpu.server.protocols.agents.fields import ToolName, by_type
 from optimum_tpu.server.protocols.base import Body
 from optimum_tpu.server.settings import MAX_TOOLS
-from optimum_tpu.text.chat.conversation import Tool, ToolError
+from optimum_tpu.text.chat.conversation import Tool, ToolError, paragraphs
 from optimum_tpu.text.schemas import Json
 
 FREE_TEXT = "input"  # the one parameter of the function that stands for a custom tool
