@@ -90,8 +90,9 @@ def test_a_last_message_of_the_assistants_can_be_continued():
     messages = [*QUESTION, Message("assistant", "Once upon")]
     assert model.render(Conversation(messages, continue_final_message=True)).endswith("assistant\nOnce upon")
     assert model.render(Conversation(messages)).endswith("upon<|im_end|>\n<|im_start|>assistant\n")
-    nothing = Conversation([*QUESTION, Message("assistant", "")], continue_final_message=True)
-    assert model.render(nothing) == model.render(Conversation(QUESTION))
+    for empty in (Message("assistant", ""), Message("assistant", "", reasoning_content="", tool_calls=[])):
+        nothing = Conversation([*QUESTION, empty], continue_final_message=True)
+        assert model.render(nothing) == model.render(Conversation(QUESTION))
 
 
 @pytest.mark.parametrize("name", ["smollm2", "deepseekv3_v4", "qwen3_coder", "qwen3_vl", "llama3_1"])

@@ -82,7 +82,7 @@ class ChatFormat:
     def _with_tools(self, conversation: Conversation) -> list[Message]:
         """Returns the messages with the request's `tool_prompt`, and with the tools if the template ignores them."""
         messages = list(conversation.messages)
-        if conversation.continue_final_message and messages[-1] == Message("assistant", ""):
+        if conversation.continue_final_message and messages[-1].for_template() == {"role": "assistant", "content": ""}:
             messages = messages[:-1] or messages  # to continue nothing is to begin
         if not conversation.offered_tools:
             return messages
