@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from optimum_tpu.graph.formats import PartName
+
 
 @dataclass(frozen=True)
 class Input:
@@ -15,6 +17,7 @@ class Input:
 class Weight:
     name: str  # in the checkpoint
     trained: bool  # False for a buffer
+    part: PartName | None = None  # of a quantized matrix. None is the tensor itself, expanded if need be.
 
 
 class Table:
