@@ -1,9 +1,22 @@
 """The one list of load options, shared by Python, the command line and the server."""
 
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
-from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.errors import InvalidInputError, UnsupportedError
+
+Rounding = Literal["int8", "fp8", "int4"]
+# The values of `quantize` that round weights at load. `eetq` is text-generation-inference's name for int8.
+_ROUNDINGS: dict[str, Rounding] = {"int8": "int8", "fp8": "fp8", "int4": "int4", "eetq": "int8"}
+# Its values that only say what the checkpoint is, which is checked at load.
+CHECKPOINT_METHODS = ("awq", "gptq", "compressed-tensors", "marlin")
+# Its values that mean nothing here, and what to do instead.
+_REFUSED_METHODS = {
+    "bitsandbytes": "int8 also rounds any checkpoint to 8 bits",
+    "bitsandbytes-nf4": "int4 also rounds any checkpoint to 4 bits",
+    "bitsandbytes-fp4": "int4 also rounds any checkpoint to 4 bits",
+    "exl2": "load a GPTQ or AWQ checkpoint of the model, or the original one with int4",
+}
 
 
 def _option(help: str, kind: type = str, *, flag: str | None = None, choices: tuple[str, ...] | None = None) -> Any:
@@ -15,6 +28,13 @@ def _option(help: str, kind: type = str, *, flag: str | None = None, choices: tu
 def flag_of(option: Field) -> str:
     """Returns the command-line flag of a field of `LoadOptions`."""
     return "--" + (option.metadata["flag"] or option.name.replace("_", "-"))
+
+
+def supported_quantize(value: str) -> str:
+    """Returns a value of `quantize` as it is, unless it is one of text-generation-inference's that cannot run here."""
+    if isinstance(value, str) and value in _REFUSED_METHODS:
+        raise UnsupportedError(f"quantize (--quantize, QUANTIZE) cannot be {value} here: {_REFUSED_METHODS[value]}")
+    return value
 
 
 def flag_words(flag: str, value: object) -> list[str]:
@@ -41,7 +61,10 @@ class LoadOptions:
         "type of the weights and the cache (default: the checkpoint's; float32 on a CPU)",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    quantize: str | None = _option("store the weights in fewer bits", choices=("int8",))
+    quantize: str | None = _option(
+        "int8, fp8 or int4 rounds the weights at load; the other values are TGI's (a quantized checkpoint needs none)",
+        choices=(*_ROUNDINGS, *CHECKPOINT_METHODS),
+    )
     cache_dtype: str | None = _option(
         "store keys and values in 8 bits", flag="kv-cache-dtype", choices=("fp8_e4m3fn", "fp8_e5m2")
     )
@@ -60,6 +83,8 @@ class LoadOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.quantize:
+            supported_quantize(self.quantize)
         for option in fields(self):
             value = getattr(self, option.name)
             if value is None:
@@ -69,6 +94,11 @@ class LoadOptions:
                 raise InvalidInputError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
             if option.metadata.get("kind") is int and (type(value) is not int or value < 1):
                 raise InvalidInputError(f"{option.name} must be a positive integer, not {value!r}")
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """What `quantize` asks the weights to be rounded to at load, if anything."""
+        return _ROUNDINGS.get(self.quantize or "")
 
     @property
     def flags(self) -> list[str]:

@@ -106,6 +106,7 @@ def _without_name(file: dict[str, Any]) -> dict[str, Any]:
 def _decisive_options(options: LoadOptions) -> dict[str, Any]:
     """Returns the load options that affect results, where they were given."""
     values = {name: getattr(options, name) for name in _DECISIVE_OPTIONS}
+    values["quantize"] = options.rounding  # the same under each of its names
     return {name: value for name, value in values.items() if value not in (None, "auto")}
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from optimum_tpu.options import OPTIONS_WITH_FLAGS, LoadOptions, flag_of
+from optimum_tpu.options import OPTIONS_WITH_FLAGS, LoadOptions, flag_of, supported_quantize
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,6 +20,8 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
             value = {"action": "store_true"}
         else:
             value = {"type": kind, "choices": option.metadata["choices"], "metavar": "N" if kind is int else None}
+        if option.name == "quantize":
+            value["type"] = supported_quantize  # runs before the check of `choices`, which would not name the way
         group.add_argument(flag_of(option), dest=option.name, help=option.metadata["help"], **value)
 
 

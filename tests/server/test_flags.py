@@ -77,6 +77,7 @@ def test_a_flag_beats_vertexs_variable_which_beats_the_images(read):
 def test_the_variables_that_containers_set_are_understood(read):
     assert read(HOSTNAME="tgi-5d4f", PORT="", ENV="/etc/profile", LOG_LEVEL="info,router=debug") == read()
     assert read(QUANTIZATION="1")[1].quantize == "int8"
+    assert read(QUANTIZE="eetq")[1].rounding == "int8"
 
 
 def test_a_key_loses_the_white_space_that_a_file_gave_it(read):
@@ -100,7 +101,9 @@ def test_flags_that_only_tune_tgi_get_a_warning(read, caplog):
     [
         (["--rope-scaling", "dynamic"], {}, "--rope-scaling"),
         ([], {"LORA_ADAPTERS": "a/b"}, "LORA_ADAPTERS"),
-        ([], {"QUANTIZE": "awq"}, "quantize"),
+        ([], {"QUANTIZE": "int3"}, "quantize"),
+        ([], {"QUANTIZE": "bitsandbytes"}, "bitsandbytes here: int8"),
+        (["--quantize", "bitsandbytes-nf4"], {}, "bitsandbytes-nf4 here: int4"),
         ([], {"KV_CACHE_DTYPE": "int8"}, "cache_dtype"),
         ([], {"TRUST_REMOTE_CODE": "perhaps"}, "TRUST_REMOTE_CODE"),
         ([], {"LOG_LEVEL": "loud"}, "LOG_LEVEL"),
