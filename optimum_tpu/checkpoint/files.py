@@ -6,10 +6,12 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import CheckpointError, first_line
+from optimum_tpu.graph.tensors import TensorType
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX_SUFFIX = ".index.json"
@@ -41,6 +43,7 @@ class TensorFiles:
     def __init__(self, repository: Repository, candidates: Collection[str] = MODEL_FILES) -> None:
         self._repository = repository
         self._paths: dict[str, Path] = {}  # of the files that were fetched
+        self._types: dict[Path, dict[str, TensorType]] = {}
         self._unpickled = lru_cache(maxsize=2)(_unpickle)
         found = locate(repository, candidates)
         if isinstance(found, str):
@@ -48,6 +51,9 @@ class TensorFiles:
         else:
             self._file_of = found
         self.names = list(self._file_of)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
 
     def fetch(self, names: Collection[str]) -> None:
         """Downloads just the files that hold these tensors, and checks that they are whole."""
@@ -64,6 +70,14 @@ class TensorFiles:
             return self._unpickled(path)[name]
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
+
+    def type(self, name: str) -> TensorType:
+        """Returns a tensor's shape and type. A file is opened once for all of its tensors, and none is read."""
+        path = self._paths[self._file_of[name]]
+        if path not in self._types:
+            tensors = load_file(path) if path.suffix == ".safetensors" else self._unpickled(path)
+            self._types[path] = {key: TensorType(tuple(x.shape), x.dtype) for key, x in tensors.items()}
+        return self._types[path][name]
 
     def _fetch_files(self, files: list[str]) -> list[str]:
         """Downloads the files, and returns the names of the tensors in them."""
