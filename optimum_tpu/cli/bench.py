@@ -12,36 +12,8 @@ from optimum_tpu.cli.arguments import add_load_arguments, load_options, positive
 from optimum_tpu.tools.bench import report
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES
+from optimum_tpu.tools.bench.workloads import WORKLOADS
 
-WORKLOADS = (
-    "one",
-    "sampled",
-    "many",
-    "crowd",
-    "traffic",
-    "scores",
-    "ngrams",
-    "beams",
-    "decode",
-    "prefill",
-    "prefix",
-    "turn",
-    "scaling",
-    "long",
-    "capacity",
-    "cache8",
-    "latent",
-    "host",
-    "int8",
-    "stock-xla",
-    "startup",
-    "kernel-check",
-    "loading",
-    "http",
-    "guards",
-    "batch",
-    "batch-memory",
-)
 PEERS = ("eager", "compiled", "continuous")
 
 
@@ -84,9 +56,10 @@ def _measure_server(args: argparse.Namespace) -> Iterable[Result]:
 def _measure_model(args: argparse.Namespace, subject: str) -> Iterable[Result]:
     from optimum_tpu.tools.bench import suite
     from optimum_tpu.tools.bench.peer import Peer
+    from optimum_tpu.tools.bench.subject import Subject
 
     peer = Peer(args.peers, args.peer_seconds)
-    return suite.run(suite.Subject(subject, load_options(args)), args.workloads, peer, args.profile)
+    return suite.run(Subject(subject, load_options(args)), args.workloads, peer, args.profile)
 
 
 def _setup(args: argparse.Namespace, subject: str) -> dict[str, object]:

@@ -11,11 +11,13 @@ import jax
 
 from optimum_tpu.errors import DeviceError
 
+_QUANTIZED = "quantized_product"  # begins the name of each format's kernel
+
 
 def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
     """Runs `work`, and returns the shares of one device's time that it is idle and in its costliest kernels.
 
-    The time runs from the first kernel to the last.
+    The time runs from the first kernel to the last. The kernels of quantized products are also given as one sum.
     """
     on_cpu = jax.default_backend() == "cpu"
     options = jax.profiler.ProfileOptions()
@@ -38,6 +40,8 @@ def profile(work: Callable[[], object], top: int = 12) -> dict[str, float]:
         idle += max(0, start - reached)
         reached = max(reached, end)
     costliest = sorted(spent.items(), key=lambda item: -item[1])[:top]
+    if quantized := sum(time for kind, time in spent.items() if kind.startswith(_QUANTIZED)):
+        costliest.insert(0, (f"{_QUANTIZED}*", quantized))
     return {name: time / (reached - began) for name, time in [("idle", idle), *costliest]}
 
 

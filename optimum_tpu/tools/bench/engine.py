@@ -1,7 +1,7 @@
 """The engine's workloads, all through `generate()`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.model import Model
+from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.request_sets import FIXED_LENGTH, RequestSet, seconds
@@ -56,6 +57,25 @@ class EngineWorkloads:
         self._vocab_size = self._loaded.limits.vocab_size
         self._on_cpu = self._loaded.runtime.platform == "cpu"
 
+    @property
+    def decode_size(self) -> tuple[int, int]:
+        """The sequences in a batch that decodes, and the tokens that each has behind it."""
+        return (16, 256) if self._on_cpu else (64, 1024)
+
+    @property
+    def prefill_size(self) -> int:
+        return 512 if self._on_cpu else 4096
+
+    def compile_greedy(self, step_tokens: Iterable[int]) -> None:
+        """Compiles side by side what greedy steps of these sizes need, which is a fraction of a warm-up."""
+        executor = self._loaded.engine.executor
+        assert isinstance(executor, DeviceExecutor)
+        limits = executor.limits
+        layers = [("layers", limits.token_bucket(min(tokens, limits.max_step_tokens))) for tokens in step_tokens]
+        most_rows = limits.row_bucket(min(self.decode_size[0], limits.max_batch_size))
+        heads = [("head", rows) for rows in limits.row_buckets if rows <= most_rows]
+        executor.programs.compile([*layers, *heads, ("reset", 0)])
+
     def throughput(self, requests: RequestSet) -> Result:
         """Measures generated tokens a second, prefill included."""
         if not requests.is_uniform:  # no one run meets every shape
@@ -67,8 +87,7 @@ class EngineWorkloads:
 
     def decode(self) -> list[Result]:
         """Measures decode steps alone: greedy, and with sampling."""
-        sequences = 16 if self._on_cpu else 64
-        context = 256 if self._on_cpu else 1024
+        sequences, context = self.decode_size
         requests = RequestSet.uniform(sequences, context - _DECODE_SHORTFALL, _DECODE_OUTPUT)
         greedy = self._decode(f"decode, {sequences} sequences at {context} tokens", requests)
         sampled = self._decode("the same with top-p and a penalty", requests, **_SAMPLING)
@@ -87,7 +106,7 @@ class EngineWorkloads:
 
     def prefill(self, length: int | None = None) -> list[Result]:
         """Measures prompt tokens a second, for one long prompt."""
-        length = length or (512 if self._on_cpu else 4096)
+        length = length or self.prefill_size
         requests = RequestSet.uniform(1, prompt=length, output=1)
         rate = length * self._tokens_per_second(requests)
         ceiling = length * self._ceilings.generation(requests)

@@ -89,6 +89,29 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1408,
         "max_position_embeddings": 163840,
     },
+    "gpt-oss-20b": {  # of whose layers every second has a window
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "max_position_embeddings": 131072,
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.layers.*.self_attn",
+                "model.layers.*.mlp.router",
+                "model.embed_tokens",
+                "lm_head",
+            ],
+        },
+    },
     "qwen3.5-9b": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
@@ -126,4 +149,6 @@ def shape_config(name: str, **overrides: Any) -> Any:
     from transformers import AutoConfig  # `--help` lists the shapes, and must not wait for this
 
     settings = deepcopy(SHAPES[name]) | {"dtype": "bfloat16"} | overrides
+    if not settings.get("quantization_config"):
+        settings.pop("quantization_config", None)  # transformers takes even None for a sign of quantized weights
     return AutoConfig.for_model(**settings)

@@ -28,7 +28,7 @@ print({_FIRST_TOKEN!r}, flush=True)
 # Unlike the `generate` command, it takes the name of a shape too.
 _SUBJECT_SCRIPT = f"""
 import argparse, torch
-from optimum_tpu.tools.bench.suite import Subject
+from optimum_tpu.tools.bench.subject import Subject
 from optimum_tpu.cli.arguments import add_load_arguments, load_options
 parser = argparse.ArgumentParser()
 add_load_arguments(parser)

@@ -1,92 +1,23 @@
 """Runs the chosen workloads: the peer first, since JAX reserves most of a GPU with its first array."""
 
-import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import torch
-import transformers
-
-from optimum_tpu.api.model import Model
 from optimum_tpu.errors import UnsupportedError
-from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import choose_dtype
-from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
-from optimum_tpu.text.tokenizer import Tokenizer
-from optimum_tpu.tools.bench import batch, host, loading, long, startup, stock_xla
-from optimum_tpu.tools.bench.checkpoints import made_up_tokenizer, write_checkpoint
+from optimum_tpu.tools.bench import batch, formats, host, loading, long, startup, stock_xla
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
 from optimum_tpu.tools.bench.request_sets import request_sets_for
 from optimum_tpu.tools.bench.results import Result
-from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
+from optimum_tpu.tools.bench.subject import Subject
+from optimum_tpu.tools.bench.workloads import CACHES, ENGINE, FORMATS
 
-_OTHER_ENGINE_WORKLOADS = (
-    "decode",
-    "prefill",
-    "prefix",
-    "turn",
-    "scaling",
-    "long",
-    "capacity",
-    "int8",
-    "http",
-    "guards",
-)
 _MANY_SHAPES = {"many", "crowd", "traffic", "decode", "prefix", "turn", "scaling", "capacity"}
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The model that is measured: a checkpoint, or one of `SHAPES` with random weights."""
-
-    name: str
-    options: LoadOptions
-
-    @property
-    def is_shape(self) -> bool:
-        return self.name in SHAPES
-
-    def config(self) -> Any:
-        if self.is_shape:
-            return shape_config(self.name)
-        repository, _ = load.find_base(self.name, self.options)
-        return load.read_config(repository)
-
-    def load_ours(self, latents: bool = True, **changed_options: Any) -> Model:
-        options = replace(self.options, **changed_options)
-        if self.is_shape:
-            return Model(load.load_random(self.config(), options, latents))
-        return Model(load.load_pretrained(self.name, options))
-
-    def tokenizer(self) -> Tokenizer:
-        if self.is_shape:
-            return Tokenizer(made_up_tokenizer(self.config().vocab_size))
-        return Tokenizer.load(self.name, self.options)
-
-    @contextmanager
-    def checkpoint(self) -> Iterator[str]:
-        """Yields a model id. A shape is written to a folder for the purpose."""
-        if not self.is_shape:
-            yield self.name
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(self.config(), Path(folder))
-            yield folder
-
-    def load_theirs(self, dtype: torch.dtype) -> Any:
-        """Returns transformers' own model."""
-        if self.is_shape:
-            return transformers.AutoModelForCausalLM.from_config(self.config(), dtype=dtype)
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            self.name, dtype=dtype, trust_remote_code=self.options.trust_remote_code, **self.options.hub
-        )
 
 
 def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool) -> Iterator[Result]:
@@ -108,16 +39,19 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
     peer_rates = peer.measure(subject.load_theirs, runtime.platform, dtype, compared)
     check_parity(runtime)
 
-    engine_workloads = [name for name in workloads if name in (*compared, *_OTHER_ENGINE_WORKLOADS)]
-    cache_workloads = [name for name in workloads if name in ("cache8", "latent")]
-    if engine_workloads or cache_workloads:
+    engine_workloads = [name for name in workloads if name in ENGINE]
+    cache_workloads = [name for name in workloads if name in CACHES]
+    format_workloads = [name for name in workloads if name in FORMATS]
+    if engine_workloads or cache_workloads or format_workloads:
         rates = Rates.measure(runtime, dtype)  # from which the ceilings follow
         yield Result("copy bandwidth", rates.bytes_per_second / 1e9, "GB/s")
         yield Result("matrix rate", rates.flops_per_second / 1e9, "GFLOP/s")
     if engine_workloads:
-        yield from _measure_engine(subject, runtime, dtype, rates, engine_workloads, peer_rates, profiler)
+        yield from _measure_engine(subject, runtime, rates, engine_workloads, peer_rates, profiler)
     for name in cache_workloads:
         yield from _compare_caches(name, subject, long.long_context(runtime.platform), rates, profiler)
+    for name in format_workloads:
+        yield from formats.compare(name, subject, dtype, rates, profiler)
     if "stock-xla" in workloads:
         yield from stock_xla.measure(runtime, dtype, subject.load_theirs, subject.load_ours)
     if "loading" in workloads:
@@ -156,7 +90,6 @@ def _compare_caches(name: str, subject: Subject, context: int, rates: Rates, pro
 def _measure_engine(
     subject: Subject,
     runtime: Runtime,
-    dtype: torch.dtype,
     rates: Rates,
     workloads: list[str],
     peer_rates: dict[str, dict[str, float]],
@@ -192,10 +125,4 @@ def _measure_engine(
             yield from guards.measure(model._loaded, subject.tokenizer())
         elif name in others:
             yield from others[name]()
-    unquantized = engine.throughput(request_sets["one"]) if "int8" in workloads else None
     model.close()
-
-    if unquantized:
-        int8_engine = EngineWorkloads(subject.load_ours(quantize="int8"), rates, profiler)
-        result = int8_engine.throughput(request_sets["one"])
-        yield replace(result, name=f"int8, {result.name}", peers={str(dtype): unquantized.value})
