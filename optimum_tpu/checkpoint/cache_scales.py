@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.weights import Weights, quantization_settings
+from optimum_tpu.checkpoint.quantized.settings import quantization_settings
+from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.errors import CheckpointError
 
 # The names of the keys' scale and the values', within an attention layer.

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, Repository
 from optimum_tpu.checkpoint.weights import untie
 from optimum_tpu.errors import CheckpointError, UnsupportedError
+from optimum_tpu.graph.formats import PartName
 
 CONFIG = ADAPTER_CONFIG
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -48,6 +49,11 @@ class Adapter:
             else:
                 self._parts[name][_REPLACEMENT] = saved_name
 
+    @property
+    def changed_names(self) -> Collection[str]:
+        """The weights of the base model that it changes. They cannot stay quantized."""
+        return self._parts.keys()
+
     def attach(self, module: Any, tied: dict[str, list[str]]) -> None:
         """Checks that every tensor has its place, and unties those that the adapter changes under one name."""
         for name, parts in self._parts.items():
@@ -59,11 +65,13 @@ class Adapter:
             if len(tied[name]) > 1:
                 untie(module, name)
 
-    def merged(self, read: Callable[[str], Tensor], name: str) -> Tensor:
+    def merged(self, read: Callable[[str, PartName | None], Tensor], name: str, part: PartName | None = None) -> Tensor:
         """Returns the base model's weight, which `read` gives, with the adapter applied."""
-        base = read(name)
-        saved_names = self._parts.get(name, {})
-        parts = {part: self._files.read(saved_name).float() for part, saved_name in saved_names.items()}
+        base = read(name, part)
+        if name not in self._parts:
+            return base
+        saved_names = self._parts[name]
+        parts = {kind: self._files.read(saved_name).float() for kind, saved_name in saved_names.items()}
         weight = parts.get(_REPLACEMENT, base)
         if "A" in parts:
             if self._is_transposed(name):

@@ -1,57 +1,29 @@
-"""Gives a module's tensors by its own names, through the renames and merges that transformers applies at load."""
+"""Gives a module's tensors by its own names: whole, or in parts where the checkpoint has them quantized."""
 
-import copy
+import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.quantizers import AutoHfQuantizer
+from transformers.core_model_loading import dot_natural_key
 
+from optimum_tpu.checkpoint.conversions import find_conversions
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.fp8 import Fp8Files
+from optimum_tpu.checkpoint.orientation import is_transposed
+from optimum_tpu.checkpoint.quantized.assembly import assembled
+from optimum_tpu.checkpoint.quantized.files import QuantizedFiles
+from optimum_tpu.checkpoint.quantized.matrix import Matrix
+from optimum_tpu.checkpoint.quantized.methods import scheme_of
 from optimum_tpu.errors import CheckpointError, UnsupportedError
+from optimum_tpu.graph.formats import PartName, Stored
 
-_READABLE_METHODS = ("fp8", "mxfp4")
-
-
-def quantization_settings(config: Any) -> dict[str, Any]:
-    """Returns the config's `quantization_config`, which is empty for a plain checkpoint."""
-    settings = getattr(config, "quantization_config", None)
-    if not settings:
-        settings = getattr(config.get_text_config(), "quantization_config", None) or {}
-    return settings if isinstance(settings, dict) else settings.to_dict()
-
-
-def _quantizes_only_the_cache(settings: dict[str, Any]) -> bool:
-    """Tells whether a config of compressed-tensors or ModelOpt has a scheme for the cache, and plain weights."""
-    if settings.get("quant_method") not in ("compressed-tensors", "modelopt") or not settings.get("kv_cache_scheme"):
-        return False
-    groups = (settings.get("config_groups") or {}).values()  # one without weights may round attention's queries
-    rounds_weights = any(not isinstance(group, dict) or group.get("weights") for group in groups)
-    return not rounds_weights and not any(map(settings.get, ("quant_algo", "sparsity_config", "transform_config")))
-
-
-def dequantizer(config: Any) -> Any:
-    """Returns transformers' quantizer, set to expand the checkpoint's tensors, or None if its weights are plain.
-
-    Raises if the checkpoint's method cannot be read.
-    """
-    settings = quantization_settings(config)
-    if not settings or _quantizes_only_the_cache(settings):
-        return None
-    method = settings.get("quant_method", "bitsandbytes")
-    if method not in _READABLE_METHODS:
-        raise UnsupportedError(
-            f"checkpoints quantized with `{getattr(method, 'value', method)}` cannot be read: "
-            'load the original one, with quantize="int8" to halve its size'
-        )
-    return AutoHfQuantizer.from_config({**settings, "dequantize": True}, pre_quantized=True)
+logger = logging.getLogger(__name__)
+_PACKED_ENDINGS = (".qweight", ".weight_packed", "_blocks", ".W_q", ".trellis", ".q_weight")  # in place of a weight
 
 
 def tied_names(module: Any) -> dict[str, list[str]]:
@@ -73,56 +45,60 @@ def untie(module: Any, name: str) -> None:
     setattr(module.get_submodule(owner), attribute, weight)
 
 
-@dataclass(frozen=True)
-class _Source:
-    """A tensor in the files."""
-
-    name: str
-    pattern: str | None  # the converter's pattern that the name matched
-
-
-@dataclass(frozen=True, eq=False)
-class _Conversion:
-    """How one or more of the module's tensors are made from those in the files."""
-
-    target: str  # the first of the tensors that it makes
-    converter: Any  # None for a tensor that is used as it was saved
-    sources: list[_Source] = field(default_factory=list)
-
-
 class Weights:
     """The tensors of a module, as a checkpoint's files hold them."""
 
-    def __init__(self, module: Any, files: TensorFiles, needed: Collection[str], tied: dict[str, list[str]]) -> None:
-        """Fetches what `needed` takes, or raises if anything is missing: no weight is ever left random."""
+    def __init__(
+        self,
+        module: Any,
+        files: TensorFiles,
+        needed: Collection[str],
+        tied: dict[str, list[str]],
+        expanded: Collection[str] = (),
+    ) -> None:
+        """Fetches what `needed` takes, or raises if anything is missing: no weight is ever left random.
+
+        The weights in `expanded` are given only whole, however they were saved.
+        """
         self._module = module
         self._expected = module.state_dict()
-        self._files: TensorFiles | Fp8Files = files
-        quantizer = dequantizer(module.config)
-        if quantizer and quantizer.quantization_config.quant_method == "fp8":
-            # transformers would infer the block size from the shapes, which is wrong where the last block is partial.
-            self._files = Fp8Files(files, quantizer.quantization_config.weight_block_size, module.dtype)
-            quantizer = None
-        self._conversions = self._find_conversions(quantizer)
-        self._last_converted: dict[str, Any] = {}  # one conversion may make several tensors
+        self._expanded = expanded
+        self._files = QuantizedFiles(files, scheme_of(module.config), module.dtype)
+        self._conversions = find_conversions(module, self._files.names)
+        self._last_converted: dict[str, Tensor] = {}  # one conversion may make several tensors
 
         self._saved_as: dict[str, list[str]] = {}  # for each needed name, those tied to it that the files hold
         for name in sorted(self._expected.keys() & needed, key=dot_natural_key):
             self._saved_as[name] = [alias for alias in tied.get(name, [name]) if alias in self._conversions]
             if not self._saved_as[name]:
-                raise CheckpointError(f"the checkpoint has no tensor for {name}")
-        used = {self._conversions[alias] for aliases in self._saved_as.values() for alias in aliases}
-        self._files.fetch([source.name for conversion in used for source in conversion.sources])
+                raise self._absence(name)
+        used = [self._conversions[alias] for aliases in self._saved_as.values() for alias in aliases]
+        self._files.fetch(dict.fromkeys(source for conversion in used for source in conversion.sources))
+        self._transpose_linear_layers()
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """How the files hold each weight that can be read in parts."""
+        stored = {}
+        first_with_order: dict[bytes, str] = {}
+        for name, matrix in self._matrices.items():
+            order_of = None
+            if "order" in matrix.parts:
+                order = matrix.read("order").contiguous().numpy()
+                digest = hashlib.sha256(repr(order.shape).encode() + order.tobytes()).digest()
+                order_of = first_with_order.setdefault(digest, name)
+            stored[name] = Stored(matrix.format, matrix.transposed, order_of)
+        return stored
 
     @property
     def unclaimed_names(self) -> set[str]:
         """The tensors in the files of which none of the module's is made."""
-        claimed = {source.name for conversion in set(self._conversions.values()) for source in conversion.sources}
+        claimed = {source for conversion in set(self._conversions.values()) for source in conversion.sources}
         return set(self._files.names) - claimed
 
     def saved_name(self, name: str) -> str:
         """Returns the name in the files of one of the module's tensors, or of the first that it is made of."""
-        return self._conversions[self._saved_as[name][0]].sources[0].name
+        return self._conversions[self._saved_as[name][0]].first_source
 
     def wrongly_tied(self) -> dict[str, str]:
         """Maps each name that was saved with values of its own to the name that the config ties it to."""
@@ -136,68 +112,83 @@ class Weights:
                     differing[other] = first
         return differing
 
-    def read(self, name: str) -> Tensor:
-        """Returns one of the module's tensors, once it has checked its shape and its type."""
+    def read(self, name: str, part: PartName | None = None) -> Tensor:
+        """Returns one of the module's tensors, once it has checked its shape and its type, or a part of one in `stored`."""
+        if part:
+            return self._matrices[name].read(part)
         if name not in self._saved_as:
             return self._module.get_buffer(name)  # one that is computed, not saved
         tensor = self._read_saved(self._saved_as[name][0])
         expected = self._expected[name]
-        if tensor.shape != expected.shape:
-            raise CheckpointError(
-                f"the checkpoint's {name} is {list(tensor.shape)}, but its config needs {list(expected.shape)}"
-            )
         is_quantized = tensor.itemsize == 1 or not tensor.is_floating_point()
         if expected.is_floating_point() and is_quantized:
             raise UnsupportedError(
                 f"the checkpoint's {name} is quantized ({tensor.dtype}) in a way that cannot be read"
             )
+        self._check_shape(name, tensor.shape)
         return tensor
 
-    def _find_conversions(self, quantizer: Any) -> dict[str, _Conversion]:
-        """Returns the conversion for each of the module's names that the files can supply."""
-        mapping = get_model_conversion_mapping(self._module, hf_quantizer=quantizer)
-        renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
-        converters = [step for step in mapping if isinstance(step, WeightConverter)]
-        converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        prefix = self._module.base_model_prefix
-        conversions: dict[str, _Conversion] = {}
-        for saved_name in sorted(self._files.names, key=dot_natural_key):
-            target, pattern = rename_source_key(saved_name, renamings, converters, prefix, self._expected)
-            if target not in self._expected:
-                if saved_name not in self._expected:
-                    continue
-                target = saved_name
-                pattern = None
-            converter: Any = converter_of.get(pattern)
-            conversion = conversions.setdefault(target, _Conversion(target, converter))
-            conversion.sources.append(_Source(saved_name, pattern))
-            if converter:
-                first_pattern, *other_patterns = converter.target_patterns
-                for other_pattern in other_patterns:
-                    conversions[target.replace(first_pattern, other_pattern)] = conversion
-        return conversions
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        expected = self._expected[name].shape
+        if shape != expected:
+            raise CheckpointError(f"the checkpoint's {name} is {list(shape)}, but its config needs {list(expected)}")
+
+    def _transpose_linear_layers(self) -> None:
+        """Turns the packed layers that the module holds as GPT-2 does. They are packed like any other."""
+        for name, conversion in self._conversions.items():
+            matrix = self._files.matrices.get(conversion.first_source)
+            if matrix and len(matrix.shape) == 2 and not matrix.turned and not conversion.converter:
+                transposed = is_transposed(self._module, name)
+                self._files.matrices[conversion.first_source] = replace(matrix, transposed=transposed)
+
+    def _absence(self, name: str) -> Exception:
+        """Returns the error for a weight that the files do not supply."""
+        layer = ".".join(name.split(".")[1:-1])
+        for saved_name in self._files.names:
+            if layer in saved_name and saved_name.endswith(_PACKED_ENDINGS):
+                return UnsupportedError(
+                    f"the checkpoint has no tensor for {name}, and its {saved_name} is quantized in a way that cannot "
+                    "be read: check that config.json has the checkpoint's quantization_config"
+                )
+        return CheckpointError(f"the checkpoint has no tensor for {name}")
 
     def _read_saved(self, name: str) -> Tensor:
         """Returns what the files hold under this one of the module's names, whatever is tied to it."""
         conversion = self._conversions[name]
         if conversion.converter is None:
-            return self._files.read(conversion.sources[0].name)
+            return self._files.read(conversion.first_source)
         if name not in self._last_converted:
             self._last_converted = {}  # frees their memory before the next are made
-            self._last_converted = self._convert(conversion, name)
-        tensor = self._last_converted[name]
-        return (tensor[0] if isinstance(tensor, list) else tensor).detach()
+            self._last_converted = conversion.run(self._files.read, name)
+        return self._last_converted[name]
 
-    def _convert(self, conversion: _Conversion, wanted: str) -> dict[str, Any]:
-        """Returns all that the conversion makes, which includes `wanted`."""
-        converter = copy.deepcopy(conversion.converter)
-        for source in conversion.sources:
-            converter.add_tensor(conversion.target, source.name, source.pattern, partial(self._files.read, source.name))
-        problem = f"the tensors that make up {wanted} are incomplete or misshapen"
-        try:
-            converted = converter.convert(conversion.target, model=self._module, config=self._module.config)
-        except Exception as error:
-            raise CheckpointError(f"{problem}: {error}") from error
-        if wanted not in converted:
-            raise CheckpointError(f"{problem}: they give only {', '.join(converted)}")
-        return converted
+    @cached_property
+    def _matrices(self) -> dict[str, Matrix]:
+        """The weights that stay quantized. Any other that was saved so is named in a warning."""
+        matrices = {}
+        widened = []
+        for name, (saved_as, *_) in self._saved_as.items():
+            if name in self._expanded or self._files.matrices.keys().isdisjoint(self._conversions[saved_as].sources):
+                continue
+            matrix = self._in_parts(saved_as)
+            if matrix:
+                matrices[name] = matrix
+            else:
+                widened.append(name)
+        if widened:
+            others = f" and {len(widened) - 1} more weights" if len(widened) > 1 else ""
+            logger.warning(
+                f"Expanding {widened[0]}{others} to {self._module.dtype}, which takes more memory than the files do. "
+                "A weight stays quantized if it is made of whole rows in one format, with scales that inputs share."
+            )
+        return matrices
+
+    def _in_parts(self, name: str) -> Matrix | None:
+        """Returns the module's weight as one quantized matrix, if its sources make one of the right shape."""
+        conversion = self._conversions[name]
+        if not conversion.sources.keys() <= self._files.matrices.keys():
+            return None
+        sources = {source: self._files.matrices[source] for source in conversion.sources}
+        if conversion.converter is None:
+            self._check_shape(name, sources[conversion.first_source].plain_shape)
+        return assembled(conversion, name, sources, self._expected[name].shape, is_transposed(self._module, name))

@@ -23,18 +23,33 @@ class Matrix:
     shape: tuple[int, ...]  # `[..., outputs, inputs]`
     parts: Parts  # those of the format, and `order` if the columns are sorted by group
     transposed: bool = False  # its plain weight is `[..., inputs, outputs]`
+    has_other_values: bool = False  # than its element can hold, as in fp8 with 5 bits of exponent
+    # Gives the same plain weight with the other meaning of `transposed`, where the files do not say which is meant.
+    turned: Callable[[], "Matrix"] | None = None
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether it can stay quantized. With a scale for each input, its parts would be larger than its weight."""
+        return not self.has_other_values and self.format.group != 1
+
+    @property
+    def plain_shape(self) -> tuple[int, ...]:
+        *stack, outputs, inputs = self.shape
+        return (*stack, inputs, outputs) if self.transposed else self.shape
 
     def read(self, part: PartName) -> Tensor:
         """Returns a part in the format's own type. It may have been given with a size of 1 for what it shares."""
         tensor = self.parts[part]()
         if part == "order":
             return tensor.to(torch.int32).expand(*self.shape[:-2], self.shape[-1])
+        if part == "values" and self.has_other_values:
+            return tensor
         wanted = self.format.part_types(self.shape)[part]
         return tensor.to(wanted.dtype).expand(wanted.shape)
 
     def expanded(self, dtype: torch.dtype) -> Tensor:
         """Returns the plain weight."""
-        *stack, outputs, inputs = self.shape
+        *stack, outputs, _ = self.shape
         parts = {part: self.read(part) for part in self.format.part_names}
         order = self.read("order") if "order" in self.parts else None
         result = torch.empty(self.shape, dtype=dtype)
@@ -68,7 +83,9 @@ def scales_as_floats(scales: Tensor) -> Tensor:
 def _multiplied(format: Format, parts: Mapping[PartName, Tensor]) -> Tensor:
     """Returns `[rows, inputs]` in float32 from the parts of those rows."""
     values = parts["values"]
-    product = torch.tensor(FP4_VALUES)[values.int()] if format.element is Element.FP4 else values.float()
+    product = (
+        torch.tensor(FP4_VALUES)[values.int()] if format.element is Element.FP4 else values.to(torch.float32, copy=True)
+    )
     if format.group:
         group_of_column = torch.arange(values.shape[-1]) // format.group
         if format.has_zeros:

@@ -4,11 +4,10 @@ from collections.abc import Set
 from typing import Any
 
 import torch
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
-from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
+from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme, is_listed
 from optimum_tpu.checkpoint.quantized.tensors import checked, nibbles
 from optimum_tpu.graph.formats import Element, Format
 
@@ -19,11 +18,11 @@ _SUFFIXES = ("_blocks", "_scales")
 
 class Mxfp4(Scheme):
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._left_out = settings.get("modules_to_not_convert")
+        self._left_out = tuple(settings.get("modules_to_not_convert") or ())
 
     def predict(self, layer: Layer) -> Format | None:
         is_stack = len(layer.shape) == 3
-        return _FORMAT if is_stack and should_convert_module(layer.name, self._left_out) else None
+        return _FORMAT if is_stack and not is_listed(layer.name, self._left_out) else None
 
     def find(self, names: Set[str]) -> dict[str, list[str]]:
         matrices = {name.rpartition("_")[0] for name in names if name.endswith(_SUFFIXES)} - names

@@ -1,8 +1,10 @@
 """What the reader of a file format implements."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -53,3 +55,16 @@ class Scheme(ABC):
 
         It is called for every matrix before any is placed, so it leaves all large reads to the matrix's parts.
         """
+
+
+def is_listed(layer: str, patterns: tuple[str, ...]) -> bool:
+    """Tells whether a `modules_to_not_convert` has this layer: as its name's end, or a pattern for leading parts."""
+    return bool(patterns) and (layer.endswith(patterns) or bool(_any_of(patterns).match(layer)))
+
+
+@lru_cache(maxsize=4)  # hundreds of patterns may meet tens of thousands of experts
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern:
+    try:
+        return re.compile(rf"({'|'.join(patterns)})(\.|$|(?<=\.))")
+    except re.error:  # some are globs, which may begin with a star
+        return _any_of(tuple(re.escape(pattern).replace(r"\*", ".*") for pattern in patterns))
