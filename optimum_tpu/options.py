@@ -65,6 +65,7 @@ class LoadOptions:
         "int8, fp8 or int4 rounds the weights at load; the other values are TGI's (a quantized checkpoint needs none)",
         choices=(*_ROUNDINGS, *CHECKPOINT_METHODS),
     )
+    dequantize: bool = False  # expands a quantized checkpoint to `dtype`, as in transformers' `quantization_config`
     cache_dtype: str | None = _option(
         "store keys and values in 8 bits", flag="kv-cache-dtype", choices=("fp8_e4m3fn", "fp8_e5m2")
     )

@@ -54,15 +54,18 @@ def split_options(keywords: dict[str, Any]) -> tuple[LoadOptions, dict[str, Any]
 
 
 def _remove_quantization(keywords: dict[str, Any]) -> None:
-    """Takes transformers' keywords for quantization out, and raises if they ask for any."""
+    """Takes transformers' keywords for quantization out. They may ask to expand a checkpoint, and for nothing else."""
     config = keywords.pop("quantization_config", None)
     load_in_8bit = keywords.pop("load_in_8bit", False)
     load_in_4bit = keywords.pop("load_in_4bit", False)
-    dequantizes = getattr(config, "dequantize", False)  # which is what happens to such checkpoints anyway
+    dequantizes = config.get("dequantize") if isinstance(config, dict) else getattr(config, "dequantize", False)
     if (config and not dequantizes) or load_in_8bit or load_in_4bit:
         raise UnsupportedError(
-            'bitsandbytes and other `quantization_config` methods do not run on XLA: pass quantize="int8"'
+            'bitsandbytes and other `quantization_config` methods do not run on XLA: pass quantize="int8", "fp8" or '
+            '"int4". A checkpoint that is quantized already needs no keyword'
         )
+    if dequantizes:
+        keywords["dequantize"] = True
 
 
 def _only_options(keywords: dict[str, Any]) -> LoadOptions:

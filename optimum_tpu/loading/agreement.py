@@ -25,10 +25,10 @@ def agree_on_sizes(blueprint: Blueprint, hosts: Hosts) -> Blueprint:
     return blueprint
 
 
-def agree_on_findings(untied: list[str], has_cache_scales: bool, hosts: Hosts) -> None:
+def agree_on_findings(findings: object, change_the_model: bool, hosts: Hosts) -> None:
     """Checks that all hosts found the same in the files. If that changes the model, it may be sized again."""
-    _require_equal(hosts, "set of weights", (untied, has_cache_scales))
-    if untied or has_cache_scales:
+    _require_equal(hosts, "set of weights", findings)
+    if change_the_model:
         hosts.has_model = False
 
 
@@ -36,7 +36,7 @@ def compare_weights(blueprint: Blueprint, read: Read, hosts: Hosts) -> None:
     """Checks that all hosts have the same weights. A corner of one matrix tells revisions or random modules apart."""
     tensors = blueprint.parts.tensors
     matrices = [name for name, node in tensors.items() if node.ndim > 1 and node.settings.trained]
-    corner = read(min(matrices, key=lambda name: tensors[name].nbytes)).flatten()[:256]
+    corner = read(min(matrices, key=lambda name: tensors[name].nbytes), None).flatten()[:256]
     _require_equal(hosts, "set of weights", corner.to(torch.float32).tolist())
 
 

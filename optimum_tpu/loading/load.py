@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,10 @@ from optimum_tpu.checkpoint.cache_scales import CacheScales
 from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import CONFIG, Repository
-from optimum_tpu.checkpoint.weights import Weights, dequantizer, tied_names, untie
+from optimum_tpu.checkpoint.quantized.methods import check_method, scheme_of
+from optimum_tpu.checkpoint.quantized.prediction import predict_stored
+from optimum_tpu.checkpoint.quantized.settings import quantization_settings, with_own_file
+from optimum_tpu.checkpoint.weights import Weights, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
@@ -23,9 +27,10 @@ from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.graph.capture import skeleton
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.tensors import dtype_name
 from optimum_tpu.loading import agreement
-from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype
+from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
 from optimum_tpu.loading.placement import RandomMatrices, Read, place_weights
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
@@ -75,8 +80,9 @@ class Loaded:
         self.engine.close()
 
     def __str__(self) -> str:
-        dtype = self.blueprint.options.quantize or dtype_name(self.dtype)
-        return f"{self.runtime.devices} × {self.runtime.device_kind} ({self.runtime.name}, {dtype})"
+        products = self.blueprint.parts.layers.find(Op.QUANTIZED_LINEAR)
+        formats = " and ".join(sorted({str(node.settings.format) for node in products})) or dtype_name(self.dtype)
+        return f"{self.runtime.devices} × {self.runtime.device_kind} ({self.runtime.name}, {formats})"
 
 
 def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
@@ -101,6 +107,21 @@ def read_config(repository: Repository, **overrides: Any) -> Any:
     if unknown := [name for name in overrides if name in unused]:
         raise InvalidInputError(f"`{unknown[0]}` is neither a load option nor a setting of {type(config).__name__}")
     return config
+
+
+def with_quantization(config: Any, repository: Repository, options: LoadOptions) -> Any:
+    """Returns a config that says how the checkpoint is quantized. Raises unless that can be read as `options` ask."""
+    config = with_own_file(config, repository)
+    scheme_of(config)
+    check_method(config, options.quantize)
+    return config
+
+
+def expanded_names(module: Any, options: LoadOptions, adapter: lora.Adapter | None = None) -> Collection[str]:
+    """Returns the weights that are to be held plain, however the checkpoint has them."""
+    if options.dequantize or quantization_settings(module.config).get("dequantize"):
+        return module.state_dict().keys()
+    return adapter.changed_names if adapter else ()
 
 
 def _read_generation_config(repository: Repository, config: Any) -> GenerationConfig:
@@ -140,28 +161,34 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     """Loads a checkpoint. `overrides` replace settings of its config."""
     source = Repository.of(model_id, options)
     repository, adapter = find_base(source, options)
-    config = config or read_config(repository, **overrides)
-    dequantizer(config)  # refuses what cannot be read
+    config = with_quantization(config or read_config(repository, **overrides), repository, options)
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(config, options, runtime.platform)
     module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
-    blueprint = _blueprint(module, runtime, options)
+    expanded = expanded_names(module, options, adapter)
+    predicted = predict_stored(module, stated_dtype(config), expanded)
+    blueprint = _blueprint(module, runtime, options, stored=predicted)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
     generation = _read_generation_config(repository, config)
+
     files = TensorFiles(repository)
-    weights = Weights(module, files, blueprint.parts.tensors, tied)
-    untied = _names_to_untie(weights)
-    scales = CacheScales.find(config, files, weights) if options.cache_dtype else None
-    if hosts := open_hosts(options.runtime):
-        agreement.agree_on_findings(untied, scales is not None, hosts)
-    if untied:
+    needed = blueprint.parts.tensors.keys()
+    weights = Weights(module, files, needed, tied, expanded)
+    if untied := _names_to_untie(weights):
         module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
         for name in untied:
             untie(module, name)
-    if untied or scales:  # only the files could tell
+        weights = Weights(module, files, {*needed, *untied}, tied, expanded)
+    scales = CacheScales.find(config, files, weights) if options.cache_dtype else None
+    is_as_predicted = all(weights.stored.get(name) == predicted.get(name) for name in needed)
+    is_changed = bool(untied or scales) or not is_as_predicted  # by what only the files could tell
+    if hosts := open_hosts(options.runtime):
+        agreement.agree_on_findings((untied, scales is not None, weights.stored), is_changed, hosts)
+    if is_changed:
         scales_of = scales.of_layer if scales else None
-        blueprint = _agreed(Blueprint.of(module, runtime, options, blueprint.context, cache_scales=scales_of))
-        weights = Weights(module, files, blueprint.parts.tensors, tied)
+        blueprint = _agreed(
+            Blueprint.of(module, runtime, options, blueprint.context, cache_scales=scales_of, stored=weights.stored)
+        )
     repository.save_ref()
     source.save_ref()
     read = partial(adapter.merged, weights.read) if adapter else weights.read
@@ -186,11 +213,16 @@ def is_follower(options: LoadOptions) -> bool:
 
 
 def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Loaded:
-    """Loads random weights. They follow from PyTorch's random state, which on several hosts is the first one's."""
+    """Loads random weights. They follow from PyTorch's random state, which on several hosts is the first one's.
+
+    Those that the config says are quantized are drawn in their formats.
+    """
+    check_method(config, options.quantize)
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(config, options, runtime.platform)
     module = skeleton.from_config(config, dtype, options.trust_remote_code)
-    blueprint = _agreed(Blueprint.of(module, runtime, options, choose_context(module, options), latents=latents))
+    stored = predict_stored(module, stated_dtype(config), expanded_names(module, options))
+    blueprint = _blueprint(module, runtime, options, latents=latents, stored=stored)
     seed = int(torch.randint(2**31, ()))
     if hosts := open_hosts(options.runtime):
         seed = hosts.gather(seed)[0]
@@ -198,7 +230,7 @@ def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Load
         torch.default_generator.manual_seed(seed)
         skeleton.initialize_vectors(module)
     deviation = getattr(config.get_text_config(), "initializer_range", None) or 0.02
-    random = RandomMatrices(deviation, seed)
+    random = RandomMatrices(deviation, seed, stored)
     return _start(blueprint, config, GenerationConfig.from_model_config(config), dtype, _reader(module), random)
 
 
@@ -208,6 +240,7 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
         source = _unwrapped(source)
     if not hasattr(source, "generation_config") or getattr(source, "is_quantized", False):
         raise UnsupportedError(f"{type(source).__name__} is not an unquantized causal language model of transformers")
+    check_method(source.config, options.quantize)
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     config = copy.deepcopy(source.config)
     config.dtype = source.dtype
@@ -228,11 +261,11 @@ def _unwrapped(peft_model: Any) -> Any:
 
 def _reader(module: Any) -> Read:
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    return lambda name: tensors[name].detach().cpu()
+    return lambda name, part: tensors[name].detach().cpu()
 
 
-def _blueprint(module: Any, runtime: Runtime, options: LoadOptions, edited: bool = False) -> Blueprint:
-    return _agreed(Blueprint.of(module, runtime, options, choose_context(module, options), edited))
+def _blueprint(module: Any, runtime: Runtime, options: LoadOptions, **keywords: Any) -> Blueprint:
+    return _agreed(Blueprint.of(module, runtime, options, choose_context(module, options), **keywords))
 
 
 def _agreed(blueprint: Blueprint) -> Blueprint:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.files import locate
-from optimum_tpu.checkpoint.weights import dequantizer
+from optimum_tpu.checkpoint.quantized.prediction import predict_stored
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
+from optimum_tpu.graph.formats import Format
+from optimum_tpu.graph.passes.rounding import ROUNDINGS
 from optimum_tpu.loading import load
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
 from optimum_tpu.loading.memory import gibibytes, room_for_pages
@@ -64,10 +66,12 @@ class Planner:
         if options.runtime == "torch_xla":
             raise UnsupportedError("only the JAX runtime plans for an absent TPU: leave `runtime` out")
         self._repository, adapter = load.find_base(model_id, options)
-        self._config = load.read_config(self._repository)
-        dequantizer(self._config)  # refuses what loading would refuse
+        self._config = load.with_quantization(load.read_config(self._repository), self._repository, options)
         dtype = choose_dtype(self._config, options, "tpu")
         self._module, _ = load.checkpoint_skeleton(self._repository, adapter, self._config, dtype)
+        self._saved = predict_stored(self._module, stated_dtype(self._config))
+        expanded = load.expanded_names(self._module, options, adapter)
+        self._stored = {name: stored for name, stored in self._saved.items() if name not in expanded}
         self._contexts = {options.max_total_tokens: choose_context(self._module, options)}  # by the length asked for
         self._blueprints: dict[Choice, Blueprint] = {}
         self._download_bytes = self._listed_bytes()
@@ -137,13 +141,17 @@ class Planner:
     def alternatives(self, choice: Choice) -> list[Choice]:
         """Returns what fits by arithmetic: other options on this slice, and the smallest slice with these options."""
         options = choice.options
-        quantized = replace(options, quantize="int8")
         narrow_cache = replace(options, cache_dtype=options.cache_dtype or "fp8_e4m3fn")
         default_sizes = replace(
             options, max_total_tokens=None, cache_tokens=None, max_batch_size=None, max_step_tokens=None
         )
         fitting = []
-        for changed in (quantized, narrow_cache, default_sizes):
+        for quantize in ("int8", "int4"):  # the mildest that is enough
+            rounded = Choice(choice.tpu, replace(options, quantize=quantize))
+            if rounded != choice and self._fits(rounded):
+                fitting.append(rounded)
+                break
+        for changed in (narrow_cache, default_sizes):
             if changed != options and self._fits(Choice(choice.tpu, changed)):
                 fitting.append(Choice(choice.tpu, changed))
         for larger in self._larger_slices(choice):
@@ -160,8 +168,11 @@ class Planner:
         blueprint = self._blueprint(choice)
         options = replace(choice.options, tensor_parallel=None)
         own_generation = choice.tpu.generation
-        bytes_per_weight = 1 if options.quantize else 2
-        least_bytes = blueprint.parts.parameter_count * bytes_per_weight
+        formats = [stored.format for stored in self._stored.values()]
+        if options.rounding:
+            formats.append(ROUNDINGS[options.rounding])
+        least_bits = min((format.element.bits for format in formats), default=16)
+        least_bytes = blueprint.parts.parameter_count * least_bits // 8
         slices = [Slice(generation, chips) for generation in GENERATIONS for chips in generation.topologies]
         slices.sort(key=lambda tpu: (tpu.generation != own_generation, tpu.chips))
         for tpu in slices:
@@ -179,7 +190,7 @@ class Planner:
         if choice not in self._blueprints:
             runtime = AbsentSlice(choice.tpu, choice.options.tensor_parallel)
             context = self._context(choice.options)
-            self._blueprints[choice] = Blueprint.of(self._module, runtime, choice.options, context)
+            self._blueprints[choice] = Blueprint.of(self._module, runtime, choice.options, context, stored=self._stored)
         return self._blueprints[choice]
 
     def _context(self, options: LoadOptions) -> int:
@@ -200,7 +211,18 @@ class Planner:
         return sum(sizes) if all(sizes) else None
 
     def _estimated_bytes(self) -> int:
-        return stated_dtype(self._config).itemsize * self._module.num_parameters()
+        total = 0
+        for name, weight in self._module.named_parameters():
+            if stored := self._saved.get(name):
+                total += _packed_bytes(stored.format, (weight.mT if stored.transposed else weight).shape)
+            else:
+                total += weight.numel() * stated_dtype(self._config).itemsize
+        return total
+
+
+def _packed_bytes(format: Format, shape: tuple[int, ...]) -> int:
+    values, *others = format.part_types(shape).values()
+    return values.nbytes * format.element.bits // 8 + sum(part.nbytes for part in others)
 
 
 def _devices_used_per_chip(blueprint: Blueprint, choice: Choice) -> int:
