@@ -3,11 +3,12 @@ export TPU := $(shell python3 optimum_tpu/runtimes/hardware.py)
 EXTRA := $(if $(TPU),tpu,$(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),cuda))
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
-QUICK_COMPILER := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_use_fusion_emitters=false
+# With small models, half of a test's time would go to optimizing machine code.
+QUICK_COMPILER := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_use_fusion_emitters=false'
 # It pins a huggingface_hub that is long gone, and works with today's.
 TGI_CLIENT = .uv/bin/uv pip install --quiet --python $(1) --no-deps text-generation==0.7.0
 
-.PHONY: run serve lint test test-long test-tpu-path test-torch-xla test-tpu test-oldest test-newest docs
+.PHONY: run serve lint test test-long test-optimized test-tpu-path test-torch-xla test-tpu test-oldest test-newest docs
 
 run: .venv/installed
 	$(BIN)/optimum-tpu generate $(ARGS)
@@ -21,15 +22,17 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Most of its time would go to optimizing machine code. The other suites compile as users do.
 test: .venv/dev-installed
-	XLA_FLAGS='$(QUICK_COMPILER)' $(BIN)/python $(PYTEST) $(ARGS)
+	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) $(ARGS)
 
 test-long: .venv/dev-installed
-	$(BIN)/python $(PYTEST) -m long $(ARGS)
+	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) -m 'long and not optimized' $(ARGS)
+
+test-optimized: .venv/dev-installed
+	$(BIN)/python $(PYTEST) -m 'long and optimized' $(ARGS)
 
 test-tpu-path: .venv/dev-installed
-	$(BIN)/python $(PYTEST) tests/tpu_path $(ARGS)
+	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) tests/tpu_path $(ARGS)
 
 test-tpu: .venv/dev-installed
 	$(BIN)/python -m pytest -q --platform tpu -m '' tests/api/test_parity.py tests/engine tests/executor \

@@ -1,11 +1,13 @@
 """Fixtures for every suite. `--runtime` and `--platform` choose what the same tests run on."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent
+ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000  # at Python's 700, a twentieth of the time goes to searching for garbage
 
 
 def pytest_addoption(parser):
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Runs before any framework is imported. Processes that tests start inherit all of it."""
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     os.environ["JAX_PLATFORMS"] = config.getoption("platform")
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
     os.environ.setdefault("OPTIMUM_TPU_CACHE", str(ROOT / ".test_cache"))

@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs, test, test-tpu-path, test-long, test-torch-xla, test-oldest, test-newest]
+        targets: [lint docs, test, test-tpu-path, test-long, test-optimized, test-torch-xla, test-oldest, test-newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -7,6 +7,7 @@ import transformers
 from optimum_tpu import AutoModelForCausalLM
 from tests.models import REAL_MODELS, logit_error, padded, prompts, reference
 
+pytestmark = pytest.mark.optimized
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 
 

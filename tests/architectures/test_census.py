@@ -32,6 +32,7 @@ def test_the_page_has_at_least_145_verified_types_and_the_well_known_ones():
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 @pytest.mark.parametrize("model_type", WELL_KNOWN + WELL_KNOWN_SPARSE)
 def test_a_well_known_type_is_verified_on_four_devices(model_type):
     outcome = census.examine(model_type, devices=4)

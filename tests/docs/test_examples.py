@@ -59,6 +59,7 @@ def run(chat_checkpoint, request, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.optimized
 def test_the_swap_in_the_readme_runs_as_it_is(capsys, monkeypatch):
     """On one device, which is what a CPU is outside the tests."""
     monkeypatch.setattr(loading, "open_runtime", lambda name, _: open_runtime(name, 1))

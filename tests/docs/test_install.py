@@ -13,7 +13,7 @@ import pytest
 from tests.docs.pages import ROOT
 from tests.server.harness import Client, Process
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.optimized]
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
 
 

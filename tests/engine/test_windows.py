@@ -158,6 +158,7 @@ def test_an_engine_holds_the_count_that_plan_would_give_and_that_is_more_than_a_
     assert max(sizes) == count and engine.stats().preemptions == 0
 
 
+@pytest.mark.optimized
 def test_the_compiled_step_copies_no_array_that_layers_share(model, runtime):
     if runtime != "jax":
         pytest.skip("reads what JAX compiled")

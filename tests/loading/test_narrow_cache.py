@@ -298,6 +298,7 @@ def test_a_step_on_a_cpu_neither_converts_nor_copies_the_cache(blueprint_of, tin
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_a_real_models_perplexity_rises_by_under_one_percent(runtime):
     text = " ".join(topics[name] for name in ("execmodel", "objects", "import"))  # of Python's language reference
     ids = transformers.AutoTokenizer.from_pretrained(REAL_MODELS[0]).encode(" ".join(text.split()))

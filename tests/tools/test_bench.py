@@ -23,6 +23,8 @@ from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
 from tests.configs import small_config
 from tests.models import reference
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.long
 def test_results_come_with_their_peers_and_ceilings_as_json_and_a_plot(chat_checkpoint, tmp_path):

@@ -64,6 +64,7 @@ def outcome(client, path, body):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 @pytest.mark.parametrize("front_ends", ["0", "2"])
 def test_under_load_every_reply_equals_its_solo_run_and_nothing_leaks(tmp_path, chat_checkpoint, runtime, front_ends):
     rng = random.Random(0)
