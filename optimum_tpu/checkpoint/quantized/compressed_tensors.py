@@ -12,7 +12,7 @@ from torch import Tensor
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
-from optimum_tpu.checkpoint.quantized.layers import find_layers, pattern, refusal
+from optimum_tpu.checkpoint.quantized.layers import find_layers, names_of, pattern, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked, nibbles
@@ -66,8 +66,10 @@ class CompressedTensors(Scheme):
         self._ignored = _Targets(set(settings.get("ignore") or ()))
 
     def predict(self, layer: Layer) -> Format | None:
+        if any(map(self._ignored.match, names_of(layer))):
+            return None
         target = self._targets.match(layer.name)
-        group = self._groups[target] if target and not self._ignored.match(layer.name) else None
+        group = self._groups[target] if target else None
         return group.encoding.format(layer.inputs, layer.dtype) if group else None
 
     def find(self, names: Set[str]) -> dict[str, list[str]]:
@@ -170,12 +172,9 @@ def _parse_encoding(weights: dict[str, Any]) -> Encoding:
     has_size = isinstance(size, int) and size > 0
     if strategy == "tensor_group" and has_size and element is Element.FP4:
         return Encoding.nvfp4(size)
-    if (
-        strategy == "group"
-        and size == _MX_GROUP
-        and (element is Element.FP4 or "uint8" in str(weights.get("scale_dtype")))
-    ):
-        return Encoding(element, width=size, scale_dtype=torch.uint8)
+    has_exponents = element is Element.FP4 or "uint8" in str(weights.get("scale_dtype"))
+    if strategy == "group" and size == _MX_GROUP and has_exponents:
+        return Encoding(element, width=size, scale_dtype=torch.uint8, has_zeros=has_zeros)
     if element is not Element.FP4:
         if strategy == "tensor":
             return Encoding(element, height=None, has_zeros=has_zeros)

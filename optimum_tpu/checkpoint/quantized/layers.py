@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Set
 
+from optimum_tpu.checkpoint.quantized.scheme import Layer
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
 # What a layer may hold that has no bearing on its matrix: biases, and statistics for rounding activations or the cache.
@@ -23,6 +24,11 @@ def pattern(text: str) -> re.Pattern[str]:
         return re.compile(text)
     except re.error as error:
         raise CheckpointError(f"`{text}` in the quantization_config is no regular expression: {error}") from error
+
+
+def names_of(layer: Layer) -> list[str]:
+    """Returns the names by which a config may leave a layer out. A head is `lm_head`, whatever it was saved as."""
+    return [layer.name, "lm_head"] if layer.is_head else [layer.name]
 
 
 def group_width(method: str, size: object) -> int | None:

@@ -1,7 +1,8 @@
 """Reads what NVIDIA's ModelOpt exports: fp8 by tensor, channel or block, NVFP4, and mixes of them."""
 
+import fnmatch
+import re
 from collections.abc import Set
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
-from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, refusal
+from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, names_of, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked, nibbles
@@ -20,8 +21,9 @@ from optimum_tpu.graph.formats import Element, Format
 _METHOD = "ModelOpt"
 _refusal = partial(refusal, _METHOD)
 
+Shape = tuple[int, ...]
 _SCALES = ("weight_scale", "weight_scale_2")
-_FUSED = {
+_FUSED = {  # a mix may list these layers by the names that they have once they are fused
     "q_proj": "qkv_proj",
     "k_proj": "qkv_proj",
     "v_proj": "qkv_proj",
@@ -33,13 +35,14 @@ _FUSED = {
 class ModelOpt(Scheme):
     def __init__(self, settings: dict[str, Any]) -> None:
         settings = settings.get("quantization") or settings  # as hf_quant_config.json has them
-        self._left_out = settings.get("exclude_modules") or settings.get("ignore") or ()
+        globs = settings.get("exclude_modules") or settings.get("ignore") or [""]
+        self._left_out = re.compile("|".join(map(fnmatch.translate, globs)))
         self._by_layer: dict[str, dict[str, Any]] = settings.get("quantized_layers") or {}
         is_mixed = settings.get("quant_algo") == "MIXED_PRECISION" and self._by_layer
         self._encoding = None if is_mixed else _parse_encoding(settings)
 
     def predict(self, layer: Layer) -> Format | None:
-        if any(fnmatchcase(name, glob) for name in _owners(layer.name) for glob in self._left_out):
+        if any(self._left_out.match(owner) for name in names_of(layer) for owner in _owners(name)):
             return None
         encoding = self._encoding_of(layer.name)
         return encoding.format(layer.inputs, torch.float32) if encoding else None
@@ -58,36 +61,25 @@ class ModelOpt(Scheme):
         encoding = self._encoding_of(layer)
         if encoding is None:
             raise CheckpointError(f"the checkpoint's {layer} is quantized, but is not among its `quantized_layers`")
-        is_stack = name == layer  # then its tensors are `[experts, inputs, outputs]`
-        scales = f"{name}_weight_scale" if is_stack else f"{name}_scale"
-        is_packed = encoding.element is Element.FP4
-
-        dtype = torch.uint8 if is_packed else encoding.element.dtype
-        saved = checked(files, name, [None] * (3 if is_stack else 2), dtypes=[dtype]).shape
-        *stack, outputs, columns = _transposed(saved) if is_stack else saved
-        shape = (*stack, outputs, 2 * columns if is_packed else columns)
-        grid = encoding.grid(shape)
-        shapes = (
-            _stack_scale_shapes(encoding, grid)
-            if is_stack
-            else [*encoding.scale_shapes(shape), (grid[0], 1, grid[1], 1)]
-        )
-        scale_dtype = checked(files, scales, *shapes, dtypes=encoding.scale_dtypes).dtype
+        is_stack = name == layer
+        shape = _shape_of(files, name, encoding.element, is_stack)
 
         def read(tensor_name: str) -> Tensor:
+            """A stack's tensors are saved as `[experts, inputs, outputs]`."""
             tensor = files.read(tensor_name)
             return tensor.mT if tensor.ndim == 3 else tensor
 
-        def read_scales() -> Tensor:
-            tensor = read(scales)
-            return tensor.reshape(grid) if tensor.ndim else tensor
+        scales = f"{name}_weight_scale" if is_stack else f"{name}_scale"
+        grids = _scale_grids(encoding, shape)
+        saved = checked(files, scales, *grids, dtypes=encoding.scale_dtypes)
+        format = encoding.format(shape[-1], saved.dtype)
+        grid = grids[saved.shape]
+        parts = dict(block_scales(format, shape, encoding.block(shape), lambda: read(scales).reshape(grid)))
+        parts["values"] = lambda: nibbles(read(name)) if encoding.element is Element.FP4 else read(name)
 
-        format = encoding.format(shape[-1], scale_dtype)
-        parts = dict(block_scales(format, shape, encoding.block(shape), read_scales))
-        parts["values"] = lambda: nibbles(read(name)) if is_packed else read(name)
         global_scale = f"{scales}_2"
         if encoding.has_global_scale:
-            checked(files, global_scale, (), (1,), *([stack] if stack else []), dtypes=FLOATS)
+            checked(files, global_scale, *dict.fromkeys([(), (1,), shape[:-2]]), dtypes=FLOATS)
             parts["row_scales"] = lambda: files.read(global_scale).reshape(-1, *[1] * (len(shape) - 1))
         elif global_scale in files:
             raise _refusal(f"{global_scale} in a layer that is not NVFP4")
@@ -126,10 +118,24 @@ def _owners(layer: str) -> list[str]:
     return [layer.rsplit(".", levels)[0] for levels in range(layer.count(".") + 1)]
 
 
-def _transposed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:-2], shape[-1], shape[-2])
+def _shape_of(files: TensorFiles, name: str, element: Element, is_stack: bool) -> Shape:
+    """Checks a matrix's values, and returns its shape as `[..., outputs, inputs]`."""
+    dtype, in_a_byte = (torch.uint8, 2) if element is Element.FP4 else (element.dtype, 1)
+    if is_stack:
+        experts, columns, outputs = checked(files, name, (None, None, None), dtypes=[dtype]).shape
+        return experts, outputs, columns * in_a_byte
+    outputs, columns = checked(files, name, (None, None), dtypes=[dtype]).shape
+    return outputs, columns * in_a_byte
 
 
-def _stack_scale_shapes(encoding: Encoding, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Returns the shapes in which the scales of a stack may be saved. A tensor's scale may be for all its experts."""
-    return [_transposed(grid), ()] if encoding.height is None else [_transposed(grid)]
+def _scale_grids(encoding: Encoding, shape: Shape) -> dict[Shape, Shape]:
+    """Maps each shape in which a matrix's scales may be saved to the grid that they make."""
+    grid = encoding.grid(shape)
+    *stack, rows, groups = grid
+    if not stack:
+        return dict.fromkeys([*encoding.scale_shapes(shape), (rows, 1, groups, 1)], grid)
+    (experts,) = stack
+    grids: dict[Shape, Shape] = {(experts, groups, rows): grid}
+    if encoding.width is None:  # ModelOpt takes a stack for one tensor, whose channels are its experts
+        grids[() if encoding.height is None else (experts,)] = (-1, 1, 1)
+    return grids
