@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from math import prod
 
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.files import locate
@@ -222,7 +223,7 @@ class Planner:
 
 def _packed_bytes(format: Format, shape: tuple[int, ...]) -> int:
     values, *others = format.part_types(shape).values()
-    return values.nbytes * format.element.bits // 8 + sum(part.nbytes for part in others)
+    return prod(values.shape) * format.element.bits // 8 + sum(prod(x.shape) * x.dtype.itemsize for x in others)
 
 
 def _devices_used_per_chip(blueprint: Blueprint, choice: Choice) -> int:

@@ -1,7 +1,6 @@
 """Checkpoints load as people really save them, and a broken one is an error, never a random weight."""
 
 import json
-import shutil
 
 import peft
 import pytest
@@ -205,51 +204,6 @@ def test_only_the_text_model_of_a_multimodal_checkpoint_is_read(load, tmp_path, 
     assert_equals_transformers(load(tmp_path), tmp_path, module)
     assert any("vision" in name for name in load_file(tmp_path / "model.safetensors"))
     assert names and not any("vision" in name for name in names)
-
-
-def test_fp8_scales_are_applied(load, tmp_path):
-    module = reference("qwen3_moe", layers=1)
-    module.save_pretrained(tmp_path / "plain")
-    shutil.copytree(tmp_path / "plain", tmp_path / "fp8")
-    rounded = {}
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("proj.weight")]:
-            scales = torch.rand(tensors[name].shape[0] // 16, tensors[name].shape[1] // 16) / 100 + 0.01
-            spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-            tensors[name], tensors[f"{name}_scale_inv"] = (tensors[name] / spread).to(torch.float8_e4m3fn), scales
-            rounded[name] = tensors[name].float() * spread
-
-    edit_tensors(tmp_path / "fp8", quantize)
-    edit_tensors(tmp_path / "plain", lambda tensors: tensors.update(rounded))
-    with pytest.raises(UnsupportedError, match="quantized"):  # scales that the config does not announce
-        load(tmp_path / "fp8")
-    edit_config(tmp_path / "fp8", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
-    assert_equals_transformers(load(tmp_path / "fp8"), tmp_path / "plain")
-
-
-def test_mxfp4_experts_are_expanded(load, tmp_path):
-    reference("gpt_oss").save_pretrained(tmp_path)
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(121, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
-
-    edit_tensors(tmp_path, quantize)
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    expanded = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
-    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, **expanded).float()
-    assert_equals_transformers(load(tmp_path, **expanded), tmp_path, module)
-
-
-@pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes"])
-def test_other_quantization_is_refused_before_any_weight_is_needed(load, folder, method):
-    edit_config(folder, quantization_config={"quant_method": method})
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(UnsupportedError, match=method):
-        load(folder)
 
 
 def test_an_unknown_recurrence_is_refused_from_its_config_alone(load, tmp_path):

@@ -114,6 +114,22 @@ def test_a_model_that_does_not_fit_is_not_compiled_and_the_ways_out_do_fit(plan,
         assert main([*shlex.split(way["command"])[1:], "--skip-compile"]) == 0
 
 
+@pytest.mark.long
+def test_int4_is_offered_where_int8_is_not_enough(plan, tmp_path):
+    shape_config("llama-70b", num_hidden_layers=8, intermediate_size=2**16 + 2**14).save_pretrained(tmp_path)
+    alternatives = plan(tmp_path, "v5e-1", *SMALL)["alternatives"]
+    assert [(x["tpu"], x["quantize"]) for x in alternatives] == [("v5e-1", "int4"), ("v5e-4", None)]
+
+
+@pytest.mark.long
+def test_the_slice_offered_for_a_4_bit_checkpoint_need_not_hold_8_bits(plan, tmp_path):
+    sizes = {"num_hidden_layers": 8, "intermediate_size": 3 * 2**17}  # 81 billion parameters
+    settings = {"quant_method": "gptq", "bits": 4, "sym": True}
+    shape_config("llama-70b", quantization_config=settings, **sizes).save_pretrained(tmp_path)
+    alternatives = plan(tmp_path, "v5e-1", *SMALL)["alternatives"]
+    assert [(x["tpu"], x["quantize"]) for x in alternatives] == [("v5e-4", None)]
+
+
 def test_the_serve_command_carries_the_model_and_every_option(plan, wide):
     flags = [*SMALL, "--quantize", "int8", "--num-shard", "4", "--local-files-only", "--revision=-odd"]
     report = plan(wide, "v5e-8", "--skip-compile", *flags)

@@ -30,7 +30,7 @@ class QuantizedFiles:
         for name in names:
             if name in self._tensors_of and (matrix := self._scheme.open(name, self._files)):
                 self.matrices[name] = matrix
-            elif (dtype := self._files.type(name).dtype).is_floating_point and dtype.itemsize == 1:
+            elif (dtype := self._files.type(name).dtype).itemsize == 1 and dtype != torch.bool:
                 raise CheckpointError(f"the checkpoint's {name} is {dtype}, but has no scales")
 
     def read(self, name: str) -> Tensor:
