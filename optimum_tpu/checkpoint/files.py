@@ -52,7 +52,7 @@ class TensorFiles:
             self._file_of = found
         self.names = list(self._file_of)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._file_of
 
     def fetch(self, names: Collection[str]) -> None:

@@ -113,7 +113,7 @@ class Weights:
         return differing
 
     def read(self, name: str, part: PartName | None = None) -> Tensor:
-        """Returns one of the module's tensors, once it has checked its shape and its type, or a part of one in `stored`."""
+        """Returns one of the module's tensors, with its shape and type checked, or a part of one in `stored`."""
         if part:
             return self._matrices[name].read(part)
         if name not in self._saved_as:

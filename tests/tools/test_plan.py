@@ -202,6 +202,7 @@ def test_an_8_bit_cache_is_offered_for_the_full_length_of_long_rope(plan, tmp_pa
 
 @needs_compiler
 @pytest.mark.long
+@pytest.mark.optimized
 def test_the_largest_step_is_compiled(plan, tmp_path):
     shape_config("llama-8b", num_hidden_layers=2).save_pretrained(tmp_path)
     report = plan(tmp_path, "v5e-8", "--max-batch-prefill-tokens", "256")

@@ -45,7 +45,7 @@ def assembled(
 
 @dataclass(frozen=True)
 class _Assembly:
-    """A matrix `[..., outputs, inputs]` that is made of others' rows. Those of all its sources are numbered in one run."""
+    """A matrix `[..., outputs, inputs]` that is made of its sources' rows, which are numbered in one run."""
 
     conversion: Conversion
     name: str

@@ -54,7 +54,7 @@ class Matrix:
         order = self.read("order") if "order" in self.parts else None
         result = torch.empty(self.shape, dtype=dtype)
         for *index, start in itertools.product(*map(range, stack), range(0, outputs, _ROWS_AT_ONCE)):
-            rows = (*index, slice(start, start + _ROWS_AT_ONCE))
+            rows: tuple[int | slice, ...] = (*index, slice(start, start + _ROWS_AT_ONCE))
             product = _multiplied(self.format, {part: tensor[rows] for part, tensor in parts.items()})
             result[rows] = product if order is None else product[:, order[tuple(index)].argsort()]
         return result.mT if self.transposed else result

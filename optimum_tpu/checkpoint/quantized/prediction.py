@@ -28,6 +28,8 @@ def predict_stored(module: Any, dtype: torch.dtype, expanded: Container[str] = (
     head = module.get_output_embeddings()
     stored = {}
     for name in _matrices(module):
+        if name in expanded or name not in conversions:
+            continue
         source = conversions[name].first_source  # which speaks for all the experts of a stack
         weight = module.get_parameter(name)
         transposed = is_transposed(module, name)
@@ -38,7 +40,7 @@ def predict_stored(module: Any, dtype: torch.dtype, expanded: Container[str] = (
             is_head=head is not None and weight is head.weight,
         )
         format = scheme.predict(layer)
-        if format and name not in expanded and format.group != 1:  # see `Matrix.is_compact`
+        if format and format.group != 1:  # see `Matrix.is_compact`
             stored[name] = Stored(format, transposed)
     return stored
 

@@ -71,7 +71,7 @@ def test_hosts_with_other_options_or_weights_are_refused(three, model):
     other = replace(blueprint, options=replace(blueprint.options, max_total_tokens=32))
     with pytest.raises(InvalidInputError, match="host 2 has another model, options"):
         on_each(agreement.agree_on_sizes, [blueprint, blueprint, other], three)
-    readers = [lambda _, value=value: torch.full((4, 4), value) for value in (1.0, 2.0, 1.0)]
+    readers = [lambda name, part, value=value: torch.full((4, 4), value) for value in (1.0, 2.0, 1.0)]
     with pytest.raises(InvalidInputError, match="host 1 has another set of weights"):
         on_each(agreement.compare_weights, [blueprint] * 3, readers, three)
 
