@@ -9,7 +9,7 @@ import transformers
 from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.arithmetic import round_down
 from optimum_tpu.engine.request import Request
-from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.ops import PRODUCTS, Op
 from tests.architectures.families import HYBRIDS
 from tests.engine.running import decode_error, engine_of, tokens_of, updates_of
 from tests.models import SMALL_LIMITS, logit_error, padded, prompts, reference, small_config
@@ -128,7 +128,7 @@ def test_int8_equals_transformers_on_rounded_projections(accelerate, rounding):
             scale = layer.weight.abs().amax(-1, keepdim=True) / 127
             layer.weight.copy_((layer.weight / scale).round() * scale)
     assert logit_error(model, module, lengths=(5, 7), steps=2) < rounding
-    assert {x.input("weight").dtype for x in model._loaded.blueprint.parts.layers.find(Op.LINEAR)} == {torch.int8}
+    assert {x.op for x in model._loaded.blueprint.parts.layers.find(*PRODUCTS)} == {Op.QUANTIZED_LINEAR}
 
 
 @pytest.mark.long
@@ -152,6 +152,7 @@ def test_random_weights_from_a_config_give_finite_logits(runtime, model_type):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "kimi_linear", "nemotron_h", "jamba", "lfm2"])
 def test_after_4096_tokens_bfloat16_is_about_as_close_to_float32_as_transformers_own(accelerate, tmp_path, model_type):
     """The first 4,032 tokens run in chunks, and the last 64 one by one."""

@@ -19,7 +19,7 @@ from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.graph.sparse import Indexer
 from tests.architectures.families import HAS_INDEXER_SEAM, needs_indexer_seam
 from tests.architectures.test_hybrids import greedy
-from tests.checkpoint.test_fp8 import quantized
+from tests.checkpoint.quantized.test_fp8 import quantized
 from tests.engine.running import decode_error, engine_of, tokens_of
 from tests.loading.test_load import edit_config, edit_tensors
 from tests.models import logit_error, prompts, reference, small_config

@@ -220,13 +220,15 @@ def test_a_missing_or_bad_scale_is_named(blueprint_of, tiny, tmp_path, settings,
 @pytest.mark.parametrize(
     "settings",
     [
-        COMPRESSED | {"config_groups": {"group_0": {"weights": SCHEME}}},
+        COMPRESSED | {"config_groups": {"group_0": {"weights": SCHEME | {"num_bits": 6}}}},
         COMPRESSED | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}},
-        MODELOPT | {"quant_algo": "NVFP4"},
+        MODELOPT | {"quant_algo": "INT8_SQ"},
     ],
 )
-def test_a_checkpoint_that_also_changes_its_weights_is_still_refused(blueprint_of, tiny, tmp_path, settings):
-    with pytest.raises(UnsupportedError, match=settings["quant_method"]):
+def test_a_checkpoint_that_also_changes_its_weights_is_not_taken_for_a_plain_one(
+    blueprint_of, tiny, tmp_path, settings
+):
+    with pytest.raises(UnsupportedError, match=f"(?i){settings['quant_method']} checkpoints with"):
         blueprint_of(save(tiny, tmp_path, settings), **E4M3)
 
 
