@@ -66,6 +66,8 @@
       title: Architectures
     - local: reference/checkpoints
       title: Checkpoints
+    - local: reference/quantization
+      title: Quantization
     - local: reference/performance
       title: Performance
     - local: reference/limits
