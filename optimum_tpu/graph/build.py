@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from optimum_tpu.graph.batch import Batch
+from optimum_tpu.graph.formats import Format
 from optimum_tpu.graph.ir import Node
 from optimum_tpu.graph.mixing import MixingLayer
 from optimum_tpu.graph.ops import BITWISE, COMPARISONS, Op
+from optimum_tpu.graph.quantized import Dequantize
 from optimum_tpu.graph.settings import Along, Constant, Full, Input, Output, Permutation, Slice, Table
 from optimum_tpu.graph.state import Stateful
 from optimum_tpu.graph.tensors import TensorType
@@ -111,6 +113,12 @@ def permute(x: Node, dims: Sequence[int]) -> Node:
     return Node(Op.PERMUTE, (x,), TensorType(shape, x.dtype, token_dim), Permutation(dims))
 
 
+def swap(x: Node, first: int, second: int) -> Node:
+    dims = list(range(x.ndim))
+    dims[first], dims[second] = dims[second], dims[first]
+    return permute(x, dims)
+
+
 def narrow(x: Node, dim: int, start: int, stop: int, step: int = 1) -> Node:
     size = len(range(start, stop, step))
     if size == x.shape[dim]:
@@ -125,6 +133,11 @@ def cat(parts: Sequence[Node], dim: int) -> Node:
         return first
     size = sum(x.shape[dim] for x in parts)
     return Node(Op.CAT, tuple(parts), first.type.resized(dim, size), Along(dim % first.ndim))
+
+
+def pad(x: Node, dim: int, size: int) -> Node:
+    """Adds zeros at the end of a dimension, until it has this size."""
+    return cat([x, full(x.type.resized(dim, size - x.shape[dim]), 0)], dim)
 
 
 def overwrite(x: Node, rows: Node) -> Node:
@@ -152,6 +165,15 @@ def take(x: Node, dim: int, index: Node) -> Node:
         token_dim = x.token_dim
     shape = (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
     return Node(Op.TAKE, (x, index), TensorType(shape, x.dtype, token_dim), Along(dim))
+
+
+def gather(x: Node, dim: int, index: Node) -> Node:
+    return Node(Op.GATHER, (x, index), index.type.to(x.dtype), Along(dim))
+
+
+def dequantize(format: Format, parts: Sequence[Node], dtype: torch.dtype) -> Node:
+    """Returns the matrix that has these parts, in the order of the format's `part_names`."""
+    return Node(Op.DEQUANTIZE, tuple(parts), parts[0].type.to(dtype), Dequantize(format))
 
 
 def linear(x: Node, weight: Node) -> Node:

@@ -59,6 +59,10 @@ def _shapes_agree(node: Node) -> bool:
             return x.shape[-1] == y.shape[-2] and node.shape == (*x.shape[:-1], y.shape[-1])
         case Op.GROUPED_LINEAR, (x, weight, _):
             return weight.shape == (node.settings.count, x.shape[1], node.shape[1])
+        case Op.QUANTIZED_LINEAR, (x, *_):
+            layer = node.settings
+            arrays_agree = all(node.input(name).type == type for name, type in layer.array_types.items())
+            return arrays_agree and x.shape[-1] == layer.inputs and node.shape == (*x.shape[:-1], layer.outputs)
     return True
 
 

@@ -40,6 +40,10 @@ class Element(Enum):
         """The type of a value that is not packed."""
         return torch.float8_e4m3fn if self is Element.FP8 else torch.int8
 
+    @property
+    def largest(self) -> float:
+        return {Element.INT8: 127.0, Element.FP8: 448.0, Element.INT4: 7.0, Element.FP4: 6.0}[self]
+
 
 @dataclass(frozen=True)
 class Format:

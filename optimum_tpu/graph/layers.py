@@ -8,6 +8,7 @@ import torch
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.mixing import MixingLayer
 from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.quantized import QuantizedProduct
 from optimum_tpu.graph.tensors import dtype_name
 
 PORTABLE = "portable"  # the name of the path in plain XLA, which serves every layer on every platform
@@ -22,34 +23,22 @@ class GroupedProduct:
     outputs: int
     experts_per_token: int
     dtype: torch.dtype
-    weight_dtype: torch.dtype
-    result_dtype: torch.dtype
     tuned: bool = True  # whether a tuned kernel may serve it
 
     @classmethod
     def of(cls, node: Node) -> "GroupedProduct":
-        weight = node.input("weight")
-        experts, inputs, outputs = weight.shape
-        return cls(
-            experts,
-            inputs,
-            outputs,
-            experts_per_token=node.input("ids").shape[1],
-            dtype=node.input("x").dtype,
-            weight_dtype=weight.dtype,
-            result_dtype=node.dtype,
-            tuned=node.settings.tuned,
-        )
+        experts, inputs, outputs = node.input("weight").shape
+        return cls(experts, inputs, outputs, node.input("ids").shape[1], node.dtype, node.settings.tuned)
 
     def __str__(self) -> str:
-        return f"experts ({self.experts} of {self.inputs} × {self.outputs}, {dtype_name(self.weight_dtype)})"
+        return f"experts ({self.experts} of {self.inputs} × {self.outputs}, {dtype_name(self.dtype)})"
 
 
-KernelLayer = MixingLayer | GroupedProduct
+KernelLayer = MixingLayer | GroupedProduct | QuantizedProduct
 
 
 def _layer_of(node: Node) -> KernelLayer | None:
-    if node.op is Op.MIX:
+    if node.op in (Op.MIX, Op.QUANTIZED_LINEAR):
         return node.settings
     if node.op is Op.GROUPED_LINEAR:
         return GroupedProduct.of(node)

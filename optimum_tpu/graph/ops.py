@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from optimum_tpu.graph import settings
 from optimum_tpu.graph.mixing import MixingLayer
+from optimum_tpu.graph.quantized import Dequantize, QuantizedProduct
 from optimum_tpu.graph.state import Stateful
 
 
@@ -89,6 +90,8 @@ class Op(Enum):
     # Products.
     LINEAR = auto()  # x @ weight.T
     MATMUL = auto()
+    DEQUANTIZE = auto()  # a matrix, by its parts. It lasts only until its product has taken them over.
+    QUANTIZED_LINEAR = auto()  # LINEAR or GROUPED_LINEAR, with those parts
 
     # Experts, as the markers of the same names describe.
     DISPATCH = auto()
@@ -116,6 +119,7 @@ COMPARISONS = frozenset({Op.EQ, Op.NE, Op.LT, Op.LE, Op.GT, Op.GE})
 POINTWISE = _UNARY | _ARITHMETIC | BITWISE | COMPARISONS
 ELEMENTWISE = POINTWISE | {Op.CAST, Op.WHERE}
 REDUCTIONS = frozenset({Op.SUM, Op.AMAX, Op.AMIN, Op.ARGMAX})
+PRODUCTS = frozenset({Op.LINEAR, Op.GROUPED_LINEAR, Op.QUANTIZED_LINEAR})  # of rows with a matrix
 EXPERTS = frozenset({Op.DISPATCH, Op.GROUPED_LINEAR, Op.COMBINE})
 COLLECTIVES = frozenset({Op.ALL_REDUCE, Op.ALL_GATHER, Op.ALL_TO_ALL})
 SEVERAL_OUTPUTS = frozenset({Op.MIX_WITH_STATE})
@@ -154,6 +158,8 @@ SIGNATURES = {
     Op.PUT: Signature(("x", "values", "index"), variadic=True),
     Op.LINEAR: Signature(("x", "weight")),
     Op.MATMUL: Signature(("x", "y")),
+    Op.DEQUANTIZE: Signature(None, Dequantize),
+    Op.QUANTIZED_LINEAR: Signature(None, QuantizedProduct),
     Op.DISPATCH: Signature(("x", "ids"), settings.Experts),
     Op.GROUPED_LINEAR: Signature(("x", "weight", "ids"), settings.Experts),
     Op.COMBINE: Signature(("x", "gates", "ids"), settings.Experts),

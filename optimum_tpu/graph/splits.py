@@ -71,8 +71,9 @@ class ExpertPlan:
     counted: np.ndarray  # like `width`: False for padding
 
     @classmethod
-    def of(cls, experts: int, width: int, devices: int) -> "ExpertPlan":
-        cuts = max((n for n in range(1, devices + 1) if devices % n == 0 and width % (n * LANES) == 0), default=1)
+    def of(cls, experts: int, width: int, devices: int, divisible: bool = True) -> "ExpertPlan":
+        counts = range(1, devices + 1) if divisible else ()
+        cuts = max((n for n in counts if devices % n == 0 and width % (n * LANES) == 0), default=1)
         group, part = np.divmod(np.arange(devices), cuts)
         dealt = evenly(experts, devices // cuts)
         units = evenly(width, cuts, LANES)

@@ -11,7 +11,7 @@ from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.attention.mixer import PagedAttention
 from optimum_tpu.kernels.dtypes import jax_dtype
-from optimum_tpu.kernels.experts import routing
+from optimum_tpu.kernels.experts import experts_path, routing
 from optimum_tpu.kernels.protocol import Platform, Target
 
 
@@ -105,7 +105,7 @@ def experts_error(layer: GroupedProduct, platform: Platform, tokens: int) -> flo
     ids = random.choice([1, 1, *range(1, count + 1)], routes).astype(np.int32)
     gates = random.random(routes)
 
-    rows = dispatch.experts_path(layer, platform).grouped_product(routing.dispatch(x, ids), weight, ids, dtype)
+    rows = experts_path(layer.tuned, platform).grouped_product(routing.dispatch(x, ids), weight, ids, dtype)
     result = routing.combine(rows, jnp.asarray(gates, jnp.float32), ids, experts=count)
 
     products = np.einsum("tki,tkio->tko", x.astype(float), weight.astype(float)[np.minimum(ids, count - 1)])

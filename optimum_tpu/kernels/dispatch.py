@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from functools import singledispatch
 from importlib import import_module
-from types import ModuleType
 
 from jax import Array
 
@@ -13,20 +12,21 @@ from optimum_tpu.graph.latent import LatentAttention
 from optimum_tpu.graph.layers import PORTABLE, GroupedProduct, KernelLayer
 from optimum_tpu.graph.mixing import Attention, MixingLayer
 from optimum_tpu.graph.ops import EXPERTS, Op
+from optimum_tpu.graph.quantized import QuantizedProduct
 from optimum_tpu.graph.recurrent import History, Recurrence, SelectiveScan
 from optimum_tpu.graph.sparse import Indexer
 from optimum_tpu.kernels.attention.latent import latent_mixers
 from optimum_tpu.kernels.attention.mixer import attention_mixers
 from optimum_tpu.kernels.dtypes import jax_dtype
-from optimum_tpu.kernels.experts import portable as portable_experts
-from optimum_tpu.kernels.experts import routing
-from optimum_tpu.kernels.protocol import Mixer, Platform, Target
+from optimum_tpu.kernels.experts import experts_path, routing
+from optimum_tpu.kernels.protocol import Mixer, Target
+from optimum_tpu.kernels.quantized import product as quantized
 from optimum_tpu.kernels.recurrent.history import HistoryMixer
 from optimum_tpu.kernels.recurrent.recurrence import RecurrenceMixer
 from optimum_tpu.kernels.recurrent.selective_scan import SelectiveScanMixer
 from optimum_tpu.kernels.sparse.indexer import IndexerMixer
 
-OPERATORS = EXPERTS | {Op.MIX_WITH_STATE}
+OPERATORS = EXPERTS | {Op.MIX_WITH_STATE, Op.QUANTIZED_LINEAR}
 
 
 @singledispatch
@@ -54,16 +54,11 @@ def mixer_of(layer: MixingLayer, target: Target) -> Mixer:
     return next(mixer for mixer in allowed if mixer.serves(layer))
 
 
-def experts_path(layer: GroupedProduct, platform: Platform) -> ModuleType:
-    """Returns the module whose `grouped_product` computes the layer."""
-    if layer.tuned and platform != "cpu":
-        return import_module(f"{__package__}.experts.{platform}")  # a JAX may lack another platform's Pallas
-    return portable_experts
-
-
 def kernel_name(layer: KernelLayer, target: Target) -> str:
     if isinstance(layer, GroupedProduct):
-        return experts_path(layer, target.platform).NAME
+        return experts_path(layer.tuned, target.platform).NAME
+    if isinstance(layer, QuantizedProduct):
+        return quantized.kernel_name(layer, target)
     return mixer_of(layer, target).name
 
 
@@ -72,10 +67,12 @@ def apply(target: Target, node: Node, *inputs: Array) -> Array | tuple[Array, ..
     match node.op:
         case Op.MIX_WITH_STATE:
             return _mix(target, node, dict(zip(node.input_names, inputs)))
+        case Op.QUANTIZED_LINEAR:
+            return quantized.quantized_linear(node.settings, dict(zip(node.input_names, inputs)), target)
         case Op.DISPATCH:
             return routing.dispatch(*inputs)
         case Op.GROUPED_LINEAR:
-            path = experts_path(GroupedProduct.of(node), target.platform)
+            path = experts_path(node.settings.tuned, target.platform)
             return path.grouped_product(*inputs, jax_dtype(node.dtype))
         case Op.COMBINE:
             return routing.combine(*inputs, experts=node.settings.count)

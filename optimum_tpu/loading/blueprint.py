@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,8 @@ from optimum_tpu.executor.stages import Stages
 from optimum_tpu.graph import saved
 from optimum_tpu.graph.capture import rotary
 from optimum_tpu.graph.capture.capture import capture
+from optimum_tpu.graph.formats import Stored
 from optimum_tpu.graph.ir import Graph
-from optimum_tpu.graph.layers import kernel_layers
 from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.passes.narrow_cache import ScalesOf, narrow_cache
 from optimum_tpu.graph.passes.parts import Parts
@@ -72,21 +73,26 @@ class Blueprint:
         edited: bool = False,
         cache_scales: ScalesOf | None = None,
         latents: bool = True,
+        stored: Mapping[str, Stored] | None = None,
     ) -> "Blueprint":
-        """Draws up the blueprint of a skeleton. `edited` says that it may differ from what its config describes."""
+        """Draws up the blueprint of a skeleton. `edited` says that it may differ from what its config describes.
+
+        `stored` has the weights that the checkpoint holds quantized, by the module's names.
+        """
         graph = _graph_of(module, context, edited)
         if options.cache_dtype:
             graph = narrow_cache(graph, _CACHE_DTYPES[options.cache_dtype])
         parts = Parts.of(
             graph,
             runtime.devices,
-            int8=options.quantize == "int8",
+            stored=stored,
+            rounding=options.rounding,
             aligned=runtime.platform == "tpu",
             latents=latents,
             cache_scales=cache_scales,
         )
         if options.kernels == "portable":
-            parts = parts.untuned(kernel_layers(parts.layers))
+            parts = parts.untuned(parts.kernel_layers)
         return cls(runtime, options, parts, context, memory.measure(parts, runtime, options, context))
 
     def with_checked_kernels(self, hosts: Hosts | None) -> "Blueprint":
@@ -95,7 +101,7 @@ class Blueprint:
         The portable path lays its cache out in another way. So after a failure the sizes are reckoned again, and the
         other kernels are checked at those.
         """
-        verdicts = check_kernels(kernel_layers(self.parts.layers), self.runtime, self.limits, hosts)
+        verdicts = check_kernels(self.parts.kernel_layers, self.runtime, self.limits, hosts)
         failed = {layer: verdict for layer, verdict in verdicts.items() if verdict.problem}
         if not failed:
             return replace(self, verdicts=tuple(verdicts.values()))
@@ -107,7 +113,7 @@ class Blueprint:
     @property
     def attention_paths(self) -> list[str]:
         """The names of the kernels that compute the attention layers."""
-        layers = (layer for layer in kernel_layers(self.parts.layers) if isinstance(layer, Attention))
+        layers = (layer for layer in self.parts.kernel_layers if isinstance(layer, Attention))
         return sorted(set(map(self.runtime.kernel_name, layers)))
 
     @cached_property

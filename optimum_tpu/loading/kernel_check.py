@@ -15,7 +15,8 @@ from optimum_tpu.errors import first_line
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.layers import PORTABLE, KernelLayer
 from optimum_tpu.loading import verdicts
-from optimum_tpu.loading.kernel_trials import Comparison, Values, comparison
+from optimum_tpu.loading.kernel_trials import comparison
+from optimum_tpu.loading.kernel_trials.trial import Comparison, Values
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.runtimes.hosts import Hosts
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime

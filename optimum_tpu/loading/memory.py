@@ -8,6 +8,7 @@ from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes import state
 from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.graph.quantized import QuantizedProduct
 from optimum_tpu.graph.retention import LARGEST_PAGE
 from optimum_tpu.loading.paging import Paging
 from optimum_tpu.options import LoadOptions
@@ -122,6 +123,8 @@ def measure(parts: Parts, runtime: Runtime, options: LoadOptions, context: int) 
     layers = 4 * max(node.nbytes for node in activations) * step_tokens
     longest = options.max_total_tokens or context
     layers += max(node.settings.scratch_bytes(step_tokens, longest) for node in parts.layers.find(Op.MIX))
+    grouped = (x for x in parts.kernel_layers if isinstance(x, QuantizedProduct) and x.format.group)
+    layers += max((x.inputs * x.outputs * x.dtype.itemsize for x in grouped), default=0)  # a large step may expand one
     sampler = 6 * 4 * parts.vocab_width * batch_size  # rows of 4 bytes a token: history, bias, logits, three scores
     return Memory(
         free=free,
@@ -223,7 +226,8 @@ def _choose_cache_tokens(memory: Memory, slots: int, runtime: Runtime, options: 
         tokens = options.cache_tokens or _least_length(options, context)
         states = f" and {slots} recurrent states" if slots else ""
         cache_could_shrink = memory.per_token and memory.room > 0 and not options.cache_dtype
-        fewer_bits = 'quantize="int8", cache_dtype="fp8_e4m3fn"' if cache_could_shrink else 'quantize="int8"'
+        weights = 'quantize="int4"' if options.rounding else 'quantize="int8"'
+        fewer_bits = f'{weights}, cache_dtype="fp8_e4m3fn"' if cache_could_shrink else weights
         raise DeviceError(
             f"the model does not fit: each of {runtime.devices} {runtime.device_kind} devices has "
             f"{gibibytes(memory.free)} free, and needs {gibibytes(memory.weights)} for weights, "

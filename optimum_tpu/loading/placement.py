@@ -4,21 +4,20 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from math import prod
 
 import torch
 from torch import Tensor
 
-from optimum_tpu.executor import sampling
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.capture.trace import trace
+from optimum_tpu.graph.formats import PartName, Stored
 from optimum_tpu.graph.interpreter import evaluate
 from optimum_tpu.graph.ir import Graph, Node, sources
 from optimum_tpu.graph.ops import Op
+from optimum_tpu.loading.noise import noise
 from optimum_tpu.progress import progress_bar
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
-Read = Callable[[str], Tensor]
+Read = Callable[[str, PartName | None], Tensor]  # gives one of the module's tensors, or a part of a quantized one
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class RandomMatrices:
 
     deviation: float
     seed: int
+    stored: Mapping[str, Stored] = field(default_factory=dict)  # those that are drawn quantized
     programs: dict[tuple, Program] = field(default_factory=dict)
 
 
@@ -46,7 +46,7 @@ def place_weights(
 
 
 def _is_matrix(node: Node) -> bool:
-    return node.op is Op.WEIGHT and node.settings.trained and node.ndim >= 2
+    return node.op is Op.WEIGHT and node.settings.trained and (node.ndim >= 2 or bool(node.settings.part))
 
 
 def _compute(weight: Node, runtime: Runtime, read: Read) -> Array:
@@ -55,7 +55,7 @@ def _compute(weight: Node, runtime: Runtime, read: Read) -> Array:
     def value(device: int, node: Node, *inputs: Tensor) -> Tensor:
         match node.op, inputs:
             case Op.WEIGHT, ():
-                return read(node.name).to(node.dtype)
+                return read(node.name, node.settings.part).to(node.dtype)
             case Op.TABLE, ():
                 return torch.from_numpy(node.settings.values[device])
             case Op.TAKE, (x, index) if index.ndim == 1 and bool((index.diff() == 1).all()):
@@ -79,9 +79,13 @@ def _draw(weight: Node, runtime: Runtime, read: Read, random: RandomMatrices) ->
         b.placeholder("seed", (1,), torch.int32) if _is_matrix(x) else b.placeholder("", x.shape, x.dtype, x.per_device)
         for x in leaves
     ]
-    structure = _structure(recipe)
+    formats = {x: random.stored[x.name].format for x in leaves if _is_matrix(x) and x.settings.part}
+    structure = (_structure(recipe), *((x.settings.part, format) for x, format in formats.items()))
     if structure not in random.programs:
-        values = (_noise(x, given, random.deviation) if _is_matrix(x) else given for x, given in zip(leaves, inputs))
+        values = [
+            noise(x, given, random.deviation, formats.get(x)) if _is_matrix(x) else given
+            for x, given in zip(leaves, inputs)
+        ]
         random.programs[structure] = runtime.compile(Graph(tuple(inputs), recipe.applied(*values)))
 
     def argument(leaf: Node, blank: Node) -> Array:
@@ -100,16 +104,3 @@ def _structure(recipe: Graph) -> tuple:
     leaves = [(x.op, x.type) for x in recipe.inputs]
     body = [(x.op, x.type, x.settings, *map(number.get, x.inputs)) for x in recipe.body]
     return (*leaves, *body)
-
-
-def _noise(matrix: Node, seed: Node, deviation: float) -> Node:
-    """Returns uniform noise in the matrix's shape, which is cheaper than normal noise and serves as well."""
-
-    def draw(seed: Tensor) -> Tensor:
-        rows = torch.arange(prod(matrix.shape[:-1]), dtype=torch.int32)
-        columns = torch.arange(matrix.shape[-1], dtype=torch.int32)
-        bits = sampling.hash32(sampling.hash32(rows ^ seed)[:, None] + sampling.hash32(columns + seed))
-        return ((sampling.uniform(bits) - 0.5) * (deviation * 12**0.5)).to(matrix.dtype).view(matrix.shape)
-
-    (noise,) = trace(draw, [seed]).outputs
-    return noise

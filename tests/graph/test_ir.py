@@ -94,7 +94,13 @@ def test_an_output_takes_over_only_memory_of_its_own_type():
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [("quantize", "quantizing"), ("shard", "sharding"), ("fuse", "fusion"), ("align", "alignment")],
+    [
+        ("quantize", "quantizing"),
+        ("shard", "sharding"),
+        ("pack", "packing"),
+        ("fuse", "fusion"),
+        ("align", "alignment"),
+    ],
 )
 def test_a_faulty_pass_is_named(captured, monkeypatch, function, name):
     sound = getattr(parts, function)
@@ -106,7 +112,7 @@ def test_a_faulty_pass_is_named(captured, monkeypatch, function, name):
 
     monkeypatch.setattr(parts, function, faulty)
     with pytest.raises(MalformedGraphError, match=f"after {name}, "):
-        parts.Parts.of(captured, devices=2, int8=True, aligned=True)
+        parts.Parts.of(captured, devices=2, rounding="int8", aligned=True)
 
 
 def test_a_saved_graph_comes_back_the_same(captured):

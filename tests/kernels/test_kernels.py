@@ -83,6 +83,12 @@ def test_a_long_chunk_in_a_launch_of_its_own_equals_dense_attention(name, monkey
     assert check.attention_error(layer, target, [(70, 71), (4000, 4470), (0, 9)], 512, 64, attend) < 3e-2
 
 
+def lowered_for_a_gpu(function, *shapes):
+    card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+
+
 def offset_types(function, shapes, element, monkeypatch):
     """Lowers for a GPU, and returns the types of the offsets that its kernels add to pointers to `element`."""
     lowering, texts = import_module("jax._src.pallas.triton.lowering"), []
@@ -94,9 +100,7 @@ def offset_types(function, shapes, element, monkeypatch):
         return result
 
     monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", noted)
-    card = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+    lowered_for_a_gpu(function, *shapes)
     return set(re.findall(rf"tt\.addptr.*ptr<{element}>>, tensor<[\dx]+(i\d+)>", "".join(texts)))
 
 
@@ -144,7 +148,7 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
             dense = jax.lax.ragged_dot
             monkeypatch.setattr(jax.lax, "ragged_dot", lambda rows, w, *rest: dense(rows, jnp.nan_to_num(w), *rest))
     size = (256, 384) if jax.default_backend() == "tpu" else (72, 136)
-    layer = GroupedProduct(6, *size, 2, torch.float32, torch.float32, torch.float32)
+    layer = GroupedProduct(6, *size, 2, torch.float32)
     assert check.experts_error(layer, platform, tokens) < rounding
 
 

@@ -31,10 +31,10 @@ def mesh():
     return open_runtime("torch_xla", None).mesh
 
 
-def stages_of(model_type, devices, int8=False, cache_dtype=None):
+def stages_of(model_type, devices, rounding=None, cache_dtype=None):
     module = skeleton.from_config(small_config(model_type, **SIZES, head_dim=128), torch.bfloat16, False)
     graph = narrow_cache(capture(module), cache_dtype) if cache_dtype else capture(module)
-    parts = Parts.of(graph, devices, int8=int8)
+    parts = Parts.of(graph, devices, rounding=rounding)
 
     def state_of(layer):
         return dispatch.mixer_of(layer, V5E).state(layer)
@@ -92,9 +92,9 @@ def test_a_step_is_traced_with_an_8_bit_cache(mesh, dtype, name):
     assert sum("tpu_custom_call" in line and name in line for line in lines) == 2
 
 
-@pytest.mark.parametrize(("model_type", "int8"), [("llama", False), ("mixtral", True)])
-def test_a_step_uses_the_tpu_kernel_and_never_copies_the_cache(mesh, model_type, int8):
-    graph = stages_of(model_type, mesh.devices, int8).build("layers", 32).graph
+@pytest.mark.parametrize(("model_type", "rounding"), [("llama", None), ("mixtral", "int8"), ("mixtral", "int4")])
+def test_a_step_uses_the_tpu_kernel_and_never_copies_the_cache(mesh, model_type, rounding):
+    graph = stages_of(model_type, mesh.devices, rounding).build("layers", 32).graph
     text = compiled_for_a_tpu(graph, mesh)
     cache = str(list(graph.donated[0].shape)).replace(" ", "")
     assert sum("tpu_custom_call" in line and cache in line for line in text.splitlines()) == 2

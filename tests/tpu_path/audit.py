@@ -12,11 +12,11 @@ from optimum_tpu.slices import Slice
 BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 
 
-def blueprint_for(config, tpu, **options):
+def blueprint_for(config, tpu, stored=None, **options):
     options = LoadOptions(**options)
     module = skeleton.from_config(config, choose_dtype(config, options, "tpu"))
     runtime = AbsentSlice(Slice.named(tpu), options.tensor_parallel)
-    return Blueprint.of(module, runtime, options, choose_context(module, options))
+    return Blueprint.of(module, runtime, options, choose_context(module, options), stored=stored)
 
 
 def _step(step, layers_with_a_kernel):

@@ -76,4 +76,5 @@ def assert_kernels_fit(traced, generation):
 
 
 def assert_step_fits(step):
-    assert assert_kernels_fit(step.traced, step.blueprint.runtime.tpu.generation) == step.attention_kernels()
+    kernels = step.attention_kernels() + step.kernels("quantized_product")
+    assert assert_kernels_fit(step.traced, step.blueprint.runtime.tpu.generation) == kernels

@@ -61,9 +61,18 @@ class Lowered:
     def named(self, *names):
         return [operation for operation in self._operations if operation.name.partition(".")[2] in names]
 
-    def attention_kernels(self):
+    def kernels(self, name):
         kernels = [x for x in self.named("custom_call") if x.attributes["call_target_name"].value == "tpu_custom_call"]
-        return sum("paged_attention" in x.attributes["kernel_name"].value for x in kernels)
+        return sum(name in x.attributes["kernel_name"].value for x in kernels)
+
+    def attention_kernels(self):
+        return self.kernels("paged_attention")
+
+    def weight_bytes(self):
+        """Returns the size of the program's arguments that are weights, on all devices."""
+        arguments = zip(self.graph.inputs, self._functions["main"].arguments, strict=True)
+        types = [argument.type for x, argument in arguments if x.name in self.blueprint.parts.weights]
+        return sum(prod(type.shape) * max(1, type.element_type.width // 8) for type in types)
 
     def collectives(self):
         return Counter(x.name.partition(".")[2].replace("_", "-") for x in self.named(*_COLLECTIVES))

@@ -10,9 +10,11 @@ import torch
 
 from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.graph.layers import kernel_layers
+from optimum_tpu.graph.ops import Op
 from optimum_tpu.kernels.attention import tpu as tpu_attention
 from optimum_tpu.kernels.attention import tpu_flat
 from optimum_tpu.kernels.experts import tpu as tpu_experts
+from optimum_tpu.kernels.quantized import tpu as tpu_quantized
 from optimum_tpu.loading import kernel_check, verdicts
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
@@ -106,11 +108,26 @@ def test_only_the_layers_that_fail_are_replaced_with_one_warning(monkeypatch, ca
     assert len(experts) == 2 and all(verdict.problem and str(verdict) in warning for verdict in experts)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_sound_kernels_pass_in_bfloat16(quantize, caplog):
+@pytest.mark.parametrize(("quantize", "kernels"), [(None, 3), ("int8", 3), ("int4", 5)])
+def test_sound_kernels_pass_in_bfloat16(quantize, kernels, caplog):
     options = LIMITS | {"dtype": "bfloat16", "quantize": quantize, "max_total_tokens": 32}
     model = AutoModelForCausalLM.from_model(reference("mixtral", layers=1), runtime="jax", **options)
-    assert [verdict.problem for verdict in model._loaded.blueprint.verdicts] == [None] * 3 and not warnings(caplog)
+    assert [verdict.problem for verdict in model._loaded.blueprint.verdicts] == [None] * kernels
+    assert not warnings(caplog)
+
+
+def test_a_quantized_kernel_that_is_wrong_is_replaced(monkeypatch, caplog):
+    def drops_the_zeros(layer, arrays, *rest):
+        return product(layer, arrays | {"zeros": 0 * arrays["zeros"]}, *rest)
+
+    product = tpu_quantized.product
+    monkeypatch.setattr(tpu_quantized, "product", drops_the_zeros)
+    options = LIMITS | {"quantize": "int4", "max_total_tokens": 32}
+    module = reference("llama", layers=1)
+    model = AutoModelForCausalLM.from_model(module, runtime="jax", **options)
+    (warning,) = warnings(caplog)
+    assert "int4 in groups of 64) differs from the portable path" in warning
+    assert not any(node.settings.tuned for node in model._loaded.blueprint.parts.layers.find(Op.QUANTIZED_LINEAR))
 
 
 def test_portable_asks_for_no_tuned_kernel(small, launches, caplog):

@@ -31,6 +31,4 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _widened(x: Node) -> Node:
-    width = x.shape[-1]
-    padding = b.full(x.type.resized(-1, round_up(width, LANES) - width), 0)
-    return b.cat([x, padding], -1)
+    return b.pad(x, -1, round_up(x.shape[-1], LANES))

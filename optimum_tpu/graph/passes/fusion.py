@@ -6,9 +6,7 @@ from itertools import accumulate, pairwise
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
-from optimum_tpu.graph.ops import Op
-
-_OUTPUT_DIM = {Op.LINEAR: 0, Op.GROUPED_LINEAR: 2}  # of the weight
+from optimum_tpu.graph.ops import PRODUCTS, Op
 
 
 def fuse(graph: Graph) -> Graph:
@@ -36,27 +34,37 @@ def narrow_sums(graph: Graph) -> Graph:
         if node.op is not Op.CAST or (wide_sum := node.input("x")).op is not Op.ADD:
             return node
         terms = [x.input("x") for x in wide_sum.inputs if x.op is Op.CAST and x.input("x").type == node.type]
-        if len(terms) == 2 and any(term.op is Op.LINEAR for term in terms):
+        if len(terms) == 2 and any(term.op in (Op.LINEAR, Op.QUANTIZED_LINEAR) for term in terms):
             return Node(Op.ADD, tuple(terms), node.type)
         return node
 
     return graph.rewrite(rule)
 
 
+def _weights(product: Node) -> dict[str, int]:
+    """Returns the names of the inputs that make up a product's matrix, each with its dimension of outputs."""
+    if product.op is Op.QUANTIZED_LINEAR:
+        return {name: product.settings.output_dim(name) for name in product.settings.format.part_names}
+    return {"weight": 0 if product.op is Op.LINEAR else 2}
+
+
 def _siblings(graph: Graph) -> dict[Node, list[Node]]:
     """Maps each product that has siblings to all the products that differ from it only in their weights."""
     groups: dict[tuple, list[Node]] = defaultdict(list)
-    for node in graph.find(*_OUTPUT_DIM):
-        weight = node.input("weight")
-        if not weight.dynamic:
-            other_inputs = tuple(x for x in node.inputs if x is not weight)
-            groups[node.op, other_inputs, weight.dtype, weight.per_device].append(node)
+    for node in graph.find(*PRODUCTS):
+        weights = [node.input(name) for name in _weights(node)]
+        if not any(x.dynamic for x in weights):
+            other_inputs = tuple(x for x in node.inputs if x not in weights)
+            format = node.settings.format if node.op is Op.QUANTIZED_LINEAR else None
+            groups[node.op, format, other_inputs, weights[0].dtype, weights[0].per_device].append(node)
     return {node: group for group in groups.values() if len(group) > 1 for node in group}
 
 
 def _fused(first: Node, siblings: list[Node]) -> list[Node]:
-    """Returns each sibling's columns of one product, which reads the inputs of `first`."""
-    weight = b.cat([node.input("weight") for node in siblings], _OUTPUT_DIM[first.op])
+    """Returns each sibling's columns of one product, which reads the inputs of `first`. Each keeps its own scales."""
+    weights = {name: b.cat([node.input(name) for node in siblings], dim) for name, dim in _weights(first).items()}
     edges = [0, *accumulate(node.shape[-1] for node in siblings)]
-    product = first.replacing(first.type.resized(-1, edges[-1]), weight=weight)
+    product = first.replacing(first.type.resized(-1, edges[-1]), **weights)
+    if product.op is Op.QUANTIZED_LINEAR:
+        product = replace(product, settings=replace(product.settings, outputs=edges[-1]))
     return [b.narrow(product, -1, start, stop) for start, stop in pairwise(edges)]

@@ -1,24 +1,24 @@
 """Runs the passes, and cuts one device's graph into what is computed at load, the layers and the head."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.check import checked
+from optimum_tpu.graph.formats import Stored
 from optimum_tpu.graph.ir import Graph, Node, closed, sources
 from optimum_tpu.graph.latent import LatentAttention
-from optimum_tpu.graph.layers import KernelLayer, untuned
-from optimum_tpu.graph.ops import Op
+from optimum_tpu.graph.layers import KernelLayer, kernel_layers, untuned
+from optimum_tpu.graph.ops import PRODUCTS, Op
 from optimum_tpu.graph.passes.alignment import align
 from optimum_tpu.graph.passes.folded_heads import unfold_heads
 from optimum_tpu.graph.passes.fusion import fuse, narrow_sums
 from optimum_tpu.graph.passes.latents import cache_latents
 from optimum_tpu.graph.passes.narrow_cache import ScalesOf, scale_cache
+from optimum_tpu.graph.passes.packing import pack
 from optimum_tpu.graph.passes.quantize import quantize
 from optimum_tpu.graph.passes.sharding import shard
-
-_PRODUCTS = (Op.LINEAR, Op.GROUPED_LINEAR)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Parts:
         cls,
         captured: Graph,
         devices: int,
-        int8: bool = False,
+        stored: Mapping[str, Stored] | None = None,
+        rounding: str | None = None,
         aligned: bool = False,
         latents: bool = True,
         cache_scales: ScalesOf | None = None,
@@ -44,9 +45,11 @@ class Parts:
             graph = checked(cache_latents(graph, devices), "finding latents")
         if cache_scales:
             graph = checked(scale_cache(graph, cache_scales), "scaling the cache")
-        if int8:
-            graph = checked(quantize(graph), "quantizing")
+        if stored or rounding:
+            graph = checked(quantize(graph, stored or {}, rounding), "quantizing")
         graph = checked(shard(unfold_heads(graph), devices), "sharding")
+        if stored or rounding:
+            graph = checked(pack(graph, aligned), "packing")
         graph = checked(narrow_sums(fuse(graph)), "fusion")
         if aligned:
             graph = checked(align(graph), "alignment")
@@ -55,9 +58,14 @@ class Parts:
         (logits,) = captured.outputs
         return cls(checked(layers, "folding"), checked(head, "folding"), weights, logits.shape[1])
 
+    @property
+    def kernel_layers(self) -> list[KernelLayer]:
+        """Each distinct layer that a tuned kernel might serve."""
+        return list(dict.fromkeys(kernel_layers(self.layers) + kernel_layers(self.head)))
+
     def untuned(self, layers: Collection[KernelLayer]) -> "Parts":
         """Returns the parts with these layers held to the portable path."""
-        return replace(self, layers=untuned(self.layers, layers))
+        return replace(self, layers=untuned(self.layers, layers), head=untuned(self.head, layers))
 
     @property
     def vocab_width(self) -> int:
@@ -73,15 +81,15 @@ class Parts:
     def step_bytes(self, tokens: int) -> float:
         """Returns the size of the matrices that a step reads on each device, if tokens are routed at random."""
         total = float(sum(weight.nbytes for weight in self._up_projections))
-        for product in (*self.layers.find(*_PRODUCTS), *self.head.find(*_PRODUCTS)):
+        for product in (*self.layers.find(*PRODUCTS), *self.head.find(*PRODUCTS)):
             unread = (1 - _used_share(product)) ** tokens
-            total += product.input("weight").nbytes * (1 - unread)
+            total += _matrix_bytes(product) * (1 - unread)
         return total
 
     @property
     def token_flops(self) -> float:
         """The arithmetic on each device for a token of a prompt, attention aside."""
-        in_products = sum(prod(x.input("weight").shape) * _used_share(x) for x in self.layers.find(*_PRODUCTS))
+        in_products = sum(_matrix_size(x) * _used_share(x) for x in self.layers.find(*PRODUCTS))
         return 2 * (in_products + sum(prod(weight.shape) for weight in self._up_projections))
 
     @property
@@ -92,8 +100,9 @@ class Parts:
 
     @property
     def tensors(self) -> dict[str, Node]:
-        """The tensors that the checkpoint must supply. A vision tower's are not among them."""
-        return {node.name: node for node in sources(*self.weights.values()) if node.op is Op.WEIGHT}
+        """The tensors that the checkpoint must supply, a quantized one as its values. A vision tower's are not."""
+        leaves = (node for node in sources(*self.weights.values()) if node.op is Op.WEIGHT)
+        return {node.name: node for node in leaves if node.settings.part in (None, "values")}
 
     @property
     def parameter_count(self) -> int:
@@ -102,7 +111,17 @@ class Parts:
 
 def _used_share(product: Node) -> float:
     """Returns the share of a product's weight that one token uses."""
-    return product.settings.share if product.op is Op.GROUPED_LINEAR else 1.0
+    return 1.0 if product.op is Op.LINEAR else product.settings.share
+
+
+def _matrix_size(product: Node) -> int:
+    if product.op is Op.QUANTIZED_LINEAR:
+        return (product.settings.experts or 1) * product.settings.inputs * product.settings.outputs
+    return prod(product.input("weight").shape)
+
+
+def _matrix_bytes(product: Node) -> int:
+    return sum(x.nbytes for name, x in zip(product.input_names, product.inputs) if name not in ("x", "ids"))
 
 
 def _fold(graph: Graph) -> tuple[Graph, dict[str, Node]]:
@@ -131,7 +150,7 @@ def _head_input(logits: Node) -> Node:
     """Returns the input of the last product, if the logits depend on the tokens through it alone."""
     node = logits
     while node.op is not Op.MIX and len(varying := {x for x in node.inputs if x.token_dim is not None}) == 1:
-        if node.op is Op.LINEAR:
+        if node.op in PRODUCTS:
             return varying.pop()
         node = varying.pop()
     return logits

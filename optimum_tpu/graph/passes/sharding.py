@@ -13,13 +13,13 @@ from functools import partial
 from itertools import accumulate, pairwise, starmap
 
 import numpy as np
-import torch
 
 from optimum_tpu.graph import axes, splits
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.ops import EXPERTS, Op
 from optimum_tpu.graph.passes.blocks import Blocks
+from optimum_tpu.graph.passes.cuts import cut, over_own_inputs, zeroed
 from optimum_tpu.graph.recurrent import History
 from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Part, Split
 from optimum_tpu.graph.tensors import TensorType
@@ -57,17 +57,12 @@ def shard(graph: Graph, devices: int) -> Graph:
             assert split
             parts[None] = _join(local, split, node.shape[split.dim], devices)
         if part and part not in parts:
-            parts[part] = _cut(parts[None], part.dim, part.indices)
+            parts[part] = cut(parts[None], part.dim, part.indices)
         return parts[part]
 
     for node in graph.body:
         built[node] = {recipe.gives: recipe.build(*starmap(get, recipe.used(node))) for recipe in recipes[node]}
     return Graph(graph.inputs, (get(logits, vocabulary),)).deduplicated()
-
-
-def _cut(x: Node, dim: int, indices: np.ndarray) -> Node:
-    is_whole = len(indices) == 1 and np.array_equal(indices[0], np.arange(x.shape[dim]))
-    return x if is_whole else b.take(x, dim, b.table(indices))
 
 
 def _join(local: Node, split: Split, size: int, devices: int) -> Node:
@@ -76,14 +71,6 @@ def _join(local: Node, split: Split, size: int, devices: int) -> Node:
     if np.array_equal(order, np.arange(size)):
         return b.narrow(gathered, split.dim, 0, size)
     return b.take(gathered, split.dim, b.indices(order.tolist()))
-
-
-def _zeroed(x: Node, counted: np.ndarray, trailing: int = 0) -> Node:
-    """Clears the repeated indices of the dimension that has `trailing` others after it."""
-    if counted.all():
-        return x
-    keep = b.cast(b.table(counted.reshape(counted.shape + (1,) * trailing)), torch.bool)
-    return b.where(keep, x, 0, x.dtype)
 
 
 def _type_of(node: Node, part: Part) -> TensorType:
@@ -186,7 +173,7 @@ class _Planner:
         """Adds up each device's own heads first, so that a norm over all heads exchanges one number for a token."""
 
         def build(x: Node) -> Node:
-            counted = _zeroed(x, splits.first_occurrences(heads.indices), trailing=x.ndim - 1 - node.dim)
+            counted = zeroed(x, splits.first_occurrences(heads.indices), trailing=x.ndim - 1 - node.dim)
             return b.all_reduce(node.replacing(x=counted), self.devices)
 
         return _Recipe(None, [heads], build)
@@ -201,10 +188,10 @@ class _Planner:
         indices = self.blocks.hidden_units(x)
 
         def build(x: Node, weight: Node) -> Node:
-            partial_sums = node.replacing(x=x, weight=_zeroed(weight, splits.first_occurrences(indices)))
-            return b.all_reduce(partial_sums, self.devices)
+            x, weight = over_own_inputs(x, weight, indices, splits.first_occurrences(indices))
+            return b.all_reduce(node.replacing(x=x, weight=weight), self.devices)
 
-        return _Recipe(None, [Split.of(x.ndim - 1, indices), Split.of(1, indices)], build)
+        return _Recipe(None, [Split.of(x.ndim - 1, indices), None], build)
 
     def _is_embedding(self, node: Node) -> bool:
         if node.op is not Op.TAKE or node.dim != 0:
@@ -230,7 +217,7 @@ class _Planner:
 
     def _experts(self, node: Node, parts: list[Part]) -> list[_Recipe]:
         """Plans a node from `dispatch` to `combine`. A device holds only its own experts' rows, and partial sums."""
-        plan = ExpertPlan.of(node.settings.count, node.settings.width, self.devices)
+        plan = ExpertPlan.of(node.settings.count, node.settings.width, self.devices, node.settings.divisible)
         share = node.input("ids").shape[1] / node.settings.count
         settings = replace(node.settings, count=plan.experts.shape[1], share=share)
 
@@ -243,7 +230,8 @@ class _Planner:
             return b.all_reduce(local(None, rows, gates, ids=ids), self.devices)
 
         def down(rows: Node, weight: Node, ids: Node) -> Node:
-            return local(None, rows, _cut(_zeroed(weight, plan.counted, trailing=1), 0, plan.experts), ids=ids)
+            rows, weight = over_own_inputs(rows, weight, plan.width, plan.counted)
+            return local(None, rows, cut(weight, 0, plan.experts), ids=ids)
 
         def columns(part: Part) -> _Recipe:
             last_dim = Split(2, part.table) if part else None
@@ -251,13 +239,12 @@ class _Planner:
                 return _Recipe(part, [last_dim, None], lambda x, ids: local(part, x, ids=ids))
 
             def up(rows: Node, weight: Node, ids: Node) -> Node:
-                return local(part, rows, _cut(weight, 0, plan.experts), ids=ids)
+                return local(part, rows, cut(weight, 0, plan.experts), ids=ids)
 
             return _Recipe(part, [None, last_dim, None], up)
 
         if node.op is Op.COMBINE:
             return [_Recipe(None, [None, None, None], combine)]
         if node.settings.down:
-            hidden_units = Split.of(1, plan.width)
-            return [_Recipe(None, [hidden_units, hidden_units, None], down)]
+            return [_Recipe(None, [Split.of(1, plan.width), None, None], down)]
         return [columns(None)] if None in parts else [columns(part) for part in parts]

@@ -76,7 +76,8 @@ def with_state(layers: Graph, state_of: StateOf, before: Stores, batches: list[B
     def route_padding_nowhere(node: Node) -> Node:
         ids = node.input("ids")
         if ids not in routes:
-            routes[ids] = b.where(is_real, ids, node.settings.count, torch.int32)
+            nowhere = node.settings.count if node.op in EXPERTS else node.settings.experts
+            routes[ids] = b.where(is_real, ids, nowhere, torch.int32)
         return node.replacing(ids=routes[ids])
 
     new = {node: node for node in layers.inputs}
@@ -84,7 +85,7 @@ def with_state(layers: Graph, state_of: StateOf, before: Stores, batches: list[B
         inputs = [new[x] for x in node.inputs]
         if node.op is Op.MIX:
             new[node] = mix(node, inputs)
-        elif node.op in EXPERTS:
+        elif "ids" in node.input_names:
             new[node] = route_padding_nowhere(node.with_inputs(inputs))
         else:
             new[node] = node.with_inputs(inputs)

@@ -35,7 +35,7 @@ def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, blo
             down = i * depth + jnp.arange(depth)[:, None]
             x = plgpu.load(rows_ref.at[first + offsets, across], mask=(offsets < count) & (across < inputs), other=0)
             inside = (down < inputs) & (columns < outputs)
-            weight = plgpu.load(weight_ref.at[expert * inputs + down, columns], mask=inside, other=0)
+            weight = plgpu.load(weight_ref.at[expert * inputs + down, columns], mask=inside, other=0.0)
             return out + jnp.dot(x, weight.astype(x.dtype), precision=precision(x), preferred_element_type=jnp.float32)
 
         out = lax.fori_loop(0, pl.cdiv(inputs, depth), accumulate, jnp.zeros((size, width), jnp.float32))

@@ -29,5 +29,5 @@ def comparisons(target: Target) -> Iterator[tuple[str, Callable[[], float], floa
     for name, layer in layers.items():
         measure = partial(check.attention_error, layer, target, _DECODE_AND_PREFILL, 64, 128)
         yield f"{name} ({dispatch.kernel_name(layer, target)})", measure, tolerance
-    product = GroupedProduct(6, 256, 384, 2, dtype, dtype, dtype)
+    product = GroupedProduct(6, 256, 384, 2, dtype)
     yield "experts", partial(check.experts_error, product, platform, 32), tolerance

@@ -20,24 +20,29 @@ from optimum_tpu.graph.state import StateSpec
 from optimum_tpu.kernels import dispatch
 from optimum_tpu.kernels.dtypes import jax_dtype
 from optimum_tpu.kernels.protocol import Target
+from optimum_tpu.kernels.quantized import activations
 from optimum_tpu.runtimes.jax.lowering import AXIS, lower
 from optimum_tpu.runtimes.protocol import Program
 
 _FEW_ROWS = 16
+_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}  # each with a type of its size
 
 
 def _put(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
-def _gains_from_tuning(product: Node) -> bool:
+def _gains_from_tuning(product: Node, target: Target) -> bool:
     """Tells whether a GPU runs a product faster in XLA's own code, tuned, than as cuBLAS chooses.
 
-    Only XLA's widens an int8 weight as it reads it, and cuBLAS loses a tenth on a few rows. Elsewhere, tuning takes
+    Only XLA's widens an 8-bit weight as it reads it, and cuBLAS loses a tenth on a few rows. Elsewhere, tuning takes
     eight times as long to compile and gains nothing.
     """
-    x = product.input("x")
-    return product.input("weight").dtype != x.dtype or 1 < prod(x.shape[:-1]) <= _FEW_ROWS
+    rows = prod(product.shape[:-1])
+    if product.op is Op.LINEAR:
+        return 1 < rows <= _FEW_ROWS
+    layer = product.settings
+    return not (layer.format.group or layer.experts or activations.are_rounded(layer, rows, target))
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:
@@ -96,7 +101,8 @@ class JaxRuntime:
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # small kernels that are independent overlap
         # That pass counts a write in place as a second array, and warns that a large cache would not fit.
         options["xla_disable_hlo_passes"] = "rematerialization"
-        if not (autotune and any(map(_gains_from_tuning, graph.find(Op.LINEAR)))):
+        products = graph.find(Op.LINEAR, Op.QUANTIZED_LINEAR)
+        if not (autotune and any(_gains_from_tuning(product, self.target) for product in products)):
             options["xla_gpu_autotune_level"] = 0
             options["xla_gpu_enable_triton_gemm"] = False
         return self.lowered(graph).compile(options)
@@ -125,8 +131,7 @@ class JaxRuntime:
     def _to_numpy(self, tensor: torch.Tensor, node: Node) -> np.ndarray:
         # A CPU device adopts the memory that it is given, which must not be a file's or a live module's.
         tensor = tensor.to(memory_format=torch.contiguous_format, copy=self.platform == "cpu").contiguous()
-        if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-            tensor = tensor.view(torch.int16)
+        tensor = tensor.view(_NOT_IN_NUMPY.get(tensor.dtype, tensor.dtype))
         return tensor.numpy().view(jax_dtype(node.dtype))
 
     def _struct(self, node: Node) -> jax.ShapeDtypeStruct:

@@ -1,88 +1,29 @@
-"""The programs and inputs on which a tuned kernel is compared with the portable path.
+"""The trials of the layers in which tokens meet."""
 
-The portable path computes a layer once, for every token of a made-up document. A trial then has the kernel compute some
-of those tokens again, packed as a step of the engine's, and gives its error. Every device does the same.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import singledispatch
-from math import inf, nan, prod
+from dataclasses import replace
+from math import nan
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.batch import Batch, Spans
-from optimum_tpu.graph.ir import Graph, Node, closed
+from optimum_tpu.graph.ir import Node, closed
 from optimum_tpu.graph.latent import LatentAttention
-from optimum_tpu.graph.layers import GroupedProduct, KernelLayer
 from optimum_tpu.graph.mixing import Attention
-from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes.state import Arrays, StateOf, real_tokens
 from optimum_tpu.graph.recurrent import Recurrence
-from optimum_tpu.graph.settings import Experts
-from optimum_tpu.graph.tensors import TensorType
+from optimum_tpu.loading.kernel_trials.trial import Comparison, Document, Trial, relative_error, step_sizes
 
-Values = dict[Node, Tensor]  # for some of a graph's inputs
 _DOCUMENT_TOKENS = 4400  # several blocks of keys, more than the common windows, and no whole number of pages
 _SCORE_DEVIATION = 3.0  # which lets a few keys decide each result, so that one wrong key shows
-_POOL_NUMBERS = 2**20
 _PREFIX_TOKENS = 1024  # in the step that leaves the states from which a recurrence's trial goes on
 
 
-@dataclass(frozen=True)
-class Trial:
-    graph: Graph  # gives the largest error, relative to the largest expected value
-    steps: list[Values]  # it is run on each
-
-
-@dataclass(frozen=True)
-class Comparison:
-    document: Values
-    reference: Graph
-    expected: Node  # the input by which trials take the reference's result
-    trials: list[Trial]
-    dtype: torch.dtype  # that the layer computes in, from which the tolerance follows
-
-
-@singledispatch
-def comparison(layer: KernelLayer, limits: Limits, state_of: StateOf) -> Comparison:
-    """Returns the trials for a layer. Each kind of layer that has a tuned kernel registers its own."""
-    raise NotImplementedError(f"no comparison is registered for {type(layer).__name__}")
-
-
-def _step_sizes(limits: Limits) -> list[int]:
-    """Lists the steps for which kernels choose different blocks: the smallest, a full batch, and the largest."""
-    return sorted({limits.token_buckets[0], limits.token_bucket(limits.max_batch_size), limits.token_buckets[-1]})
-
-
-class _Document:
-    """Makes inputs, and holds their values."""
-
-    def __init__(self) -> None:
-        self.values: Values = {}
-        self.random = np.random.default_rng(0)
-
-    def given(self, value: np.ndarray, dtype: torch.dtype = torch.int32) -> Node:
-        node = b.placeholder("", value.shape, dtype)
-        self.values[node] = torch.from_numpy(value).to(dtype)
-        return node
-
-    def normal(self, shape: tuple[int, ...], dtype: torch.dtype, deviation: float = 1.0) -> Node:
-        """Returns random numbers. The devices pick rows from a small pool, since experts can take gigabytes."""
-        width = shape[-1]
-        pool = self.random.normal(0, deviation, (_POOL_NUMBERS // width, width))
-        picks = self.random.integers(len(pool), size=shape[:-1])
-        return b.take(self.given(pool, dtype), 0, self.given(picks))
-
-
-@comparison.register
-def _attention(layer: Attention, limits: Limits, state_of: StateOf) -> Comparison:
-    document = _Document()
+def attention(layer: Attention, limits: Limits, state_of: StateOf) -> Comparison:
+    document = Document()
     page_size = limits.page_size
     length = min(limits.max_total_tokens, _DOCUMENT_TOKENS)
     inputs = _attention_inputs(layer, length, document)
@@ -117,11 +58,11 @@ def _attention(layer: Attention, limits: Limits, state_of: StateOf) -> Compariso
         steps = [describe(spans, tokens) for spans in _awkward_steps(tokens, sequences, length, document.random)]
         return _trial_of_steps(attend(layer, batch), expected, batch, steps)
 
-    trials = [trial(tokens) for tokens in _step_sizes(limits)]
+    trials = [trial(tokens) for tokens in step_sizes(limits)]
     return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
 
 
-def _attention_inputs(layer: Attention, length: int, document: _Document) -> dict[str, Node]:
+def _attention_inputs(layer: Attention, length: int, document: Document) -> dict[str, Node]:
     query_deviation = _SCORE_DEVIATION / (layer.scale * layer.key_size**0.5)
     inputs = {"q": document.normal((length, layer.heads, layer.key_size), layer.dtype, query_deviation)}
     if isinstance(layer, LatentAttention):
@@ -161,7 +102,7 @@ def _trial_of_steps(result: Node, expected: Node, batch: Batch, steps: list[Batc
     """Compares each token's result with the expected one at its position. Padding may come out as anything."""
     is_real = b.reshape(real_tokens(batch), (result.shape[0], 1, 1))
     wanted = b.take(expected, 0, batch.positions)
-    error = _error(b.where(is_real, result, wanted, result.dtype), wanted, expected)
+    error = relative_error(b.where(is_real, result, wanted, result.dtype), wanted, expected)
     return Trial(error, [dict(zip(batch, map(torch.from_numpy, step))) for step in steps])
 
 
@@ -185,10 +126,9 @@ def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.G
     return steps
 
 
-@comparison.register
-def _recurrence(layer: Recurrence, limits: Limits, state_of: StateOf) -> Comparison:
+def recurrence(layer: Recurrence, limits: Limits, state_of: StateOf) -> Comparison:
     """A state cannot be taken up at any position. So a trial first runs prefixes of the document, and then goes on."""
-    document = _Document()
+    document = Document()
     length = _PREFIX_TOKENS + limits.token_buckets[-1]
     keys = (length, layer.key_heads, layer.key_size)
     rates = np.geomspace(1e-3, 1, layer.heads)[:, None]  # from heads that remember the whole document to forgetful ones
@@ -235,52 +175,5 @@ def _recurrence(layer: Recurrence, limits: Limits, state_of: StateOf) -> Compari
         ]
         return _trial_of_steps(result, expected, batch, steps)
 
-    trials = [trial(tokens) for tokens in _step_sizes(limits)]
+    trials = [trial(tokens) for tokens in step_sizes(limits)]
     return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
-
-
-@comparison.register
-def _experts(layer: GroupedProduct, limits: Limits, state_of: StateOf) -> Comparison:
-    document = _Document()
-    length = limits.token_buckets[-1]
-    routes = (length, layer.experts_per_token)
-    x = document.normal((*routes, layer.inputs), layer.dtype)
-    weight_deviation = layer.inputs**-0.5 if layer.weight_dtype.is_floating_point else 20.0
-    weight = document.normal((layer.experts, layer.inputs, layer.outputs), layer.weight_dtype, weight_deviation)
-    gates = document.given(document.random.random(routes), torch.float32)
-    # Some experts are busy and some idle. The last id stands for another device's expert.
-    popularity = document.random.dirichlet(np.full(layer.experts, 0.5))
-    ids = document.given(document.random.choice(layer.experts + 1, routes, p=[*(0.9 * popularity), 0.1]))
-
-    def multiply(tuned: bool, pick: Callable[[Node], Node]) -> Node:
-        """Computes the layer for the tokens that `pick` takes from each of the document's arrays."""
-        settings = Experts(layer.experts, layer.outputs, tuned=tuned)
-        own_ids = pick(ids)
-        tokens = own_ids.shape[0]
-        rows_type = TensorType((tokens * layer.experts_per_token, layer.inputs), layer.dtype)
-        rows = Node(Op.DISPATCH, (pick(x), own_ids), rows_type, settings)
-        products_type = rows_type.resized(1, layer.outputs).to(layer.result_dtype)
-        products = Node(Op.GROUPED_LINEAR, (rows, weight, own_ids), products_type, settings)
-        return Node(Op.COMBINE, (products, pick(gates), own_ids), products_type.resized(0, tokens), settings)
-
-    reference = multiply(False, lambda node: node)
-    expected = b.placeholder("expected", reference.shape, reference.dtype)
-
-    def trial(tokens: int) -> Trial:
-        chosen = b.placeholder("", (tokens,), torch.int32)
-        result = multiply(True, lambda node: b.take(node, 0, chosen))
-        steps = [{chosen: torch.from_numpy(document.random.integers(length, size=tokens)).int()} for _ in range(3)]
-        return Trial(_error(result, b.take(expected, 0, chosen), expected), steps)
-
-    trials = [trial(tokens) for tokens in _step_sizes(limits)]
-    return Comparison(document.values, closed(reference), expected, trials, layer.dtype)
-
-
-def _error(result: Node, wanted: Node, expected: Node) -> Graph:
-    def largest(x: Node) -> Node:
-        sizes = b.pointwise(Op.ABS, b.reshape(x, (prod(x.shape),)), dtype=torch.float32)
-        finite = b.pointwise(Op.LT, sizes, inf)  # a maximum may pass over NaN
-        return b.reduce(Op.AMAX, b.where(finite, sizes, inf, torch.float32), 0)
-
-    difference = b.pointwise(Op.SUB, result, wanted, dtype=torch.float32)
-    return closed(b.pointwise(Op.DIV, largest(difference), largest(expected)))

@@ -1,0 +1,1 @@
+"""Products with quantized matrices, dense or of experts."""
