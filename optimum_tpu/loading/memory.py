@@ -226,8 +226,7 @@ def _choose_cache_tokens(memory: Memory, slots: int, runtime: Runtime, options: 
         tokens = options.cache_tokens or _least_length(options, context)
         states = f" and {slots} recurrent states" if slots else ""
         cache_could_shrink = memory.per_token and memory.room > 0 and not options.cache_dtype
-        weights = 'quantize="int4"' if options.rounding else 'quantize="int8"'
-        fewer_bits = f'{weights}, cache_dtype="fp8_e4m3fn"' if cache_could_shrink else weights
+        fewer_bits = 'quantize="int8" or "int4"' + (', cache_dtype="fp8_e4m3fn"' if cache_could_shrink else "")
         raise DeviceError(
             f"the model does not fit: each of {runtime.devices} {runtime.device_kind} devices has "
             f"{gibibytes(memory.free)} free, and needs {gibibytes(memory.weights)} for weights, "
