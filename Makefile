@@ -23,13 +23,13 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 test: .venv/dev-installed
-	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) $(ARGS)
+	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) -m 'not long and not optimized' $(ARGS)
 
 test-long: .venv/dev-installed
 	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) -m 'long and not optimized' $(ARGS)
 
 test-optimized: .venv/dev-installed
-	$(BIN)/python $(PYTEST) -m 'long and optimized' $(ARGS)
+	$(BIN)/python $(PYTEST) -m optimized $(ARGS)
 
 test-tpu-path: .venv/dev-installed
 	$(QUICK_COMPILER) $(BIN)/python $(PYTEST) tests/tpu_path $(ARGS)

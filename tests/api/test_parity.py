@@ -7,7 +7,6 @@ import transformers
 from optimum_tpu import AutoModelForCausalLM
 from tests.models import REAL_MODELS, logit_error, padded, prompts, reference
 
-pytestmark = pytest.mark.optimized
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 
 
@@ -48,6 +47,7 @@ def real_model_matches(model_id, runtime, devices):
     assert batch["input_ids"].shape[1] > options["max_step_tokens"]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "model_id", [REAL_MODELS[0], *(pytest.param(x, marks=pytest.mark.long) for x in REAL_MODELS[1:])]
 )
@@ -56,6 +56,7 @@ def test_a_real_model_gives_transformers_tokens(model_id, runtime):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 @pytest.mark.parametrize("devices", [2, 4, 8])
 @pytest.mark.parametrize("model_id", REAL_MODELS)
 def test_a_real_model_gives_transformers_tokens_when_sharded(model_id, runtime, need_devices, devices):

@@ -11,7 +11,7 @@ from tests.server.agents.script import ANSWER, CITY, save_scripted_checkpoint
 from tests.server.agents.wire import message, respond
 from tests.server.harness import Client, Process
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.optimized]  # long histories take more time to run than to compile
 streamed_or_whole = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 KEY = "dummy"
 CONTEXT = 24_576
