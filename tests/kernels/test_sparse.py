@@ -164,6 +164,7 @@ def test_attention_sees_the_selected_tokens_alone(layer):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("layer", "shapes"),
     [

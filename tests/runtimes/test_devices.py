@@ -119,6 +119,7 @@ def run_doctor(capsys):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_doctor_passes_on_a_sound_machine(capsys):
     status, lines = run_doctor(capsys)
     assert status == 0 and {topic for _, topic, _ in lines} == {"versions", "TPU", "cache", "devices", "kernels"}

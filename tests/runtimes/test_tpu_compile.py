@@ -15,7 +15,7 @@ from tests.tpu_path import audit
 from tests.tpu_path.audit import BUCKETS, blueprint_for
 
 long = pytest.mark.long
-pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs libtpu")
+pytestmark = [pytest.mark.skipif(not has_compiler(), reason="needs libtpu"), pytest.mark.optimized]
 
 
 @pytest.fixture(autouse=True)

@@ -153,6 +153,13 @@ def test_experts_saved_as_one_stack_each_have_their_own_scales(save, tmp_path, b
     assert_same_weights(tmp_path / "fp8", tmp_path / "plain")
 
 
+def test_fbgemm_has_a_scale_for_each_channel(save, tmp_path):
+    save(reference("llama", layers=1), (1, None), None, lambda name, scales: {f"{name}_scale": scales})
+    edit_config(tmp_path / "fp8", quantization_config=transformers.FbgemmFp8Config().to_dict())
+    assert_same_weights(tmp_path / "fp8", tmp_path / "plain")
+    assert str(weights_in(tmp_path / "fp8").stored[UP].format) == "fp8"
+
+
 @pytest.mark.parametrize("stated", [None, [16, 16]])
 @pytest.mark.parametrize("block", [(None, None), (1, None)], ids=["tensor", "row"])
 def test_scales_may_be_for_a_tensor_or_for_each_channel(save, tmp_path, block, stated):

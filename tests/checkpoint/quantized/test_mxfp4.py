@@ -29,7 +29,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=LONG), 4])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=[LONG, pytest.mark.optimized]), 4])
 def test_logits_equal_transformers(folder, runtime, need_devices, devices):
     need_devices(devices)
     expanding = transformers.Mxfp4Config(dequantize=True)
