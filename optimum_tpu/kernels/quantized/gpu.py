@@ -66,11 +66,10 @@ def product(layer: QuantizedProduct, arrays: Arrays, target: Target, dtype: np.d
     operands |= {name: arrays[name].reshape(-1, layer.outputs) for name in ("scales", "zeros") if name in arrays}
     if layer.experts:
         operands["tiles"] = tiles(first_rows(arrays["ids"], layer.experts), len(x), sizes.rows)
+    share_dtype = jnp.float32 if sizes.shares > 1 else dtype
     shares = pl.pallas_call(
         partial(_kernel, layer=layer, sizes=sizes, interpret=interpret),
-        out_shape=jax.ShapeDtypeStruct(
-            (sizes.shares, len(x), layer.outputs), jnp.float32 if sizes.shares > 1 else dtype
-        ),
+        out_shape=jax.ShapeDtypeStruct((sizes.shares, len(x), layer.outputs), share_dtype),
         grid=(most_tiles(len(x), layer.experts or 1, sizes.rows), layer.outputs // _OUTPUTS, sizes.shares),
         compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=3),
         interpret=interpret,
@@ -115,15 +114,15 @@ def _kernel(refs: Mapping[str, Any], out_ref: Any, *, layer: QuantizedProduct, s
         return strips
 
     first_block = share * sizes.blocks
-    # Scaling the sums is less work for few rows, and 8 bits' scales may be too small for float16.
-    add_group = partial(_add_group, scales_sums=sizes.rows == _FEWEST_ROWS or element.bits == 8, interpret=interpret)
+    # The sums are fewer than the values if there are few rows. And the scales of 8 bits may be too small for float16.
+    scales_sums = (sizes.rows == _FEWEST_ROWS and group >= WORDS) or element.bits == 8
 
     def accumulate(i: Array, state: tuple[Array, list[Arrays]]) -> tuple[Array, list[Arrays]]:
         sums, groups = state
         block = first_block + i
         next_groups = groups_of(block + 1)  # Triton fetches the values ahead by itself, but not these
         for strips, own in zip(strips_of(jnp.minimum(block, blocks - 1)), groups):
-            sums = add_group(sums, strips, own)
+            sums = _add_group(sums, strips, own, scales_sums, interpret)
         return sums, next_groups
 
     @pl.when(count > 0)
