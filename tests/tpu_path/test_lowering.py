@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from optimum_tpu.graph import build as b
-from optimum_tpu.graph.layers import kernel_layers
+from optimum_tpu.graph.layers import PORTABLE
 from optimum_tpu.graph.ops import COLLECTIVES, Op
 from optimum_tpu.kernels.experts import tpu as tpu_experts
 from optimum_tpu.loading.kernel_trials import comparison
@@ -83,15 +83,17 @@ def test_portable_kernels_leave_only_plain_xla():
     assert not step.attention_kernels() and not step.named("ragged_dot") and step.updates_caches_in_place()
 
 
-def test_the_programs_of_the_check_at_load():
-    blueprint = blueprint_for(real_width_config("Mixtral"), "v5e-8", quantize="int8")
-    runtime, layers = blueprint.runtime, kernel_layers(blueprint.parts.layers)
+@pytest.mark.parametrize(("quantize", "kernels"), [("int8", 3), ("int4", 5)])
+def test_the_programs_of_the_check_at_load(quantize, kernels):
+    blueprint = blueprint_for(real_width_config("Mixtral"), "v5e-8", quantize=quantize)
+    runtime = blueprint.runtime
+    layers = [layer for layer in blueprint.parts.kernel_layers if runtime.kernel_name(layer) != PORTABLE]
 
     def is_tuned(graph):
         text = lowered_for(runtime.tpu.generation, runtime.devices, graph)[1].as_text()
         return "tpu_custom_call" in text or "ragged_dot" in text
 
-    assert len(layers) == 3
+    assert len(layers) == kernels
     for layer in layers:
         compared = comparison(layer, blueprint.limits, runtime.state)
         assert not is_tuned(compared.reference)
