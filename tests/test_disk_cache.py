@@ -44,6 +44,7 @@ def start(checkpoint, tmp_path, monkeypatch, runtime):
         jax.config.update("jax_compilation_cache_dir", None)
         compilation_cache.reset_cache()
         disk_cache._warn.cache_clear()
+        drawing._graph_of.cache_clear()
 
     def run(**overrides):
         forget()
