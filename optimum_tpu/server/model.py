@@ -1,7 +1,6 @@
 """The model as the server offers it: under a name, and within the server's limits."""
 
 import time
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -11,10 +10,7 @@ from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import ContextLengthError
 from optimum_tpu.loading.verdicts import Verdict
-from optimum_tpu.server.lengths import LengthGauge
 from optimum_tpu.server.settings import Settings
-from optimum_tpu.text.chat.conversation import Conversation
-from optimum_tpu.text.escaping import RenderedText
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import Prompt, RequestMaker
@@ -56,7 +52,6 @@ class ServedModel(RequestMaker):
         super().__init__(info.tokenizer, info.limits, info.generation_config, settings.allow_special_tokens)
         self.info = info
         self.settings = settings
-        self._gauge = LengthGauge(info.tokenizer)
         self._only_counts = False
         self.prepare()
 
@@ -66,27 +61,14 @@ class ServedModel(RequestMaker):
         model._only_counts = True
         return model
 
-    def encode(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt, str):
-            self.check_length(prompt)
-        return super().encode(prompt)
-
-    def render(self, conversation: Conversation) -> RenderedText:
-        text = super().render(conversation)
-        self.check_length(text)
-        return text
-
     def check_length(self, text: str) -> None:
-        """Refuses a text that is far too long, before it is tokenized whole."""
         context = self.limits.max_total_tokens
         if self._only_counts:
-            most, source = max(MAX_COUNTED_TOKENS, 2 * context), "the most that are counted"
+            self._refuse_past(text, max(MAX_COUNTED_TOKENS, 2 * context), "the most that are counted", may_guess=False)
         elif self.settings.max_input_tokens and self.settings.max_input_tokens < context:
-            most, source = self.settings.max_input_tokens, "--max-input-tokens"
+            self._refuse_past(text, self.settings.max_input_tokens, "--max-input-tokens")
         else:
-            most, source = context, "max_total_tokens"
-        if self._gauge.exceeds(text, most, may_guess=not self._only_counts):
-            raise ContextLengthError(f"the prompt has more than {most} tokens ({source}): shorten it")
+            super().check_length(text)
 
     def request(self, prompt: Prompt, parameters: GenerationParameters) -> Request:
         """Returns the engine's request, unless the prompt is longer than the server allows."""

@@ -7,12 +7,13 @@ which is tokenized apart at those places.
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, groupby, takewhile
 from typing import Any, Self
 
 
 class RenderedText(str):
-    """A text that a chat template wrote. No token may span one of its `breaks`."""
+    """A text that a template wrote. No token may span one of its `breaks`."""
 
     breaks: Sequence[int]
 
@@ -20,6 +21,16 @@ class RenderedText(str):
         rendered = super().__new__(cls, text)
         rendered.breaks = breaks
         return rendered
+
+
+@dataclass(frozen=True)
+class FilledText:
+    """A prompt without a chat template, in which only the author's own parts may spell special tokens."""
+
+    parts: Sequence[str]  # the author's and the data's by turns, the author's first
+
+    def __str__(self) -> str:
+        return "".join(self.parts)
 
 
 class Escaper:
@@ -37,6 +48,15 @@ class Escaper:
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         return value
+
+    def join(self, filled: FilledText) -> RenderedText:
+        """Returns the whole text, with each token broken that does not lie within one of the author's parts."""
+        text = str(filled)
+        breaks = {match.end() for match in self._token_start.finditer(text)}
+        starts = list(accumulate(map(len, filled.parts), initial=0))
+        for start, part in zip(starts[::2], filled.parts[::2]):
+            breaks.difference_update(start + match.end() for match in self._token_start.finditer(part))
+        return RenderedText(text, sorted(breaks))
 
     def break_up(self, text: str, mark: str) -> str:
         """Returns the text with a further mark broken."""

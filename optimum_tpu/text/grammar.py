@@ -100,6 +100,14 @@ class GrammarCompiler:
         return self._vocabulary
 
 
+def check_schema(schema: Json) -> None:
+    """Refuses a JSON schema that cannot be enforced. It needs no vocabulary, so it can run before a model loads."""
+    check_size([schema])
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [_part(schema)]}))
+    if is_error:
+        raise InvalidInputError(f"the schema cannot be enforced: {messages[0][:_MAX_ERROR_CHARACTERS]}")
+
+
 def _part(source: GrammarSource) -> Json:
     """Returns llguidance's definition of one schema or pattern."""
     if isinstance(source, str):

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
-from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.errors import ContextLengthError, InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
 from optimum_tpu.text.chat.prompt import ChatFormat
-from optimum_tpu.text.escaping import RenderedText
+from optimum_tpu.text.escaping import FilledText, RenderedText
+from optimum_tpu.text.lengths import LengthGauge
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from optimum_tpu.text.grammar import GrammarCompiler
 
-Prompt = str | Sequence[int] | Conversation
+Prompt = str | FilledText | Sequence[int] | Conversation
 
 
 class RequestMaker:
@@ -30,6 +31,7 @@ class RequestMaker:
         self.limits = limits
         self.eos_token_ids = _eos_token_ids(generation_config, tokenizer)
         self._generation_config = generation_config
+        self._gauge = LengthGauge(tokenizer)
         self._token_bytes: dict[int, bytes] = {}  # of the tokens that have been asked for
 
     @cached_property
@@ -51,13 +53,26 @@ class RequestMaker:
         """Returns the prompt's token ids."""
         if isinstance(prompt, Conversation):
             return self.tokenizer.encode_rendered(self.render(prompt))
+        if isinstance(prompt, FilledText):
+            prompt = self.chat_format.escaper.join(prompt)
         if isinstance(prompt, str):
+            self.check_length(prompt)
             return self.tokenizer.encode(prompt)
         return prompt
 
     def render(self, conversation: Conversation) -> RenderedText:
         """Returns the conversation as the model's chat template writes it."""
-        return self.chat_format.render(conversation)
+        text = self.chat_format.render(conversation)
+        self.check_length(text)
+        return text
+
+    def check_length(self, text: str) -> None:
+        """Refuses a text that is far too long, before it is tokenized whole."""
+        self._refuse_past(text, self.limits.max_total_tokens, "max_total_tokens")
+
+    def _refuse_past(self, text: str, most: int, source: str, may_guess: bool = True) -> None:
+        if self._gauge.exceeds(text, most, may_guess):
+            raise ContextLengthError(f"the prompt has more than {most} tokens ({source}): shorten it")
 
     def request(self, prompt: Prompt, parameters: GenerationParameters) -> Request:
         """Returns the engine's request for one sequence, or refuses one that the engine could never serve."""

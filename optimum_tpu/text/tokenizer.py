@@ -114,13 +114,24 @@ class Tokenizer:
         return {id: token.content for id, token in self.inner.added_tokens_decoder.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        _check_unicode(text)
-        return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        """Returns the text's token ids. If it is a `RenderedText`, none of them spans one of its breaks."""
+        if not _breaks(text):
+            _check_unicode(text)
+            return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        ids = [id for encoding, skipped, _ in self._encode_apart(text) for id in encoding["input_ids"][skipped:]]
+        before, after = self._added_around if add_special_tokens else ([], [])
+        return before + ids + after
+
+    @cached_property
+    def _added_around(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before any text, and after it."""
+        encoding = self.inner("a", return_special_tokens_mask=True)
+        ids = encoding["input_ids"]
+        own = [index for index, is_added in enumerate(encoding["special_tokens_mask"]) if not is_added]
+        return ids[: own[0]], ids[own[-1] + 1 :]
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes a text that the chat template wrote. It has its special tokens, and more would double BOS."""
-        if _breaks(text):
-            return [id for encoding, skipped, _ in self._encode_apart(text) for id in encoding["input_ids"][skipped:]]
         return self.encode(text, add_special_tokens=False)
 
     def _encode_apart(self, text: str, **options: bool) -> Iterator[tuple[Any, int, int]]:

@@ -15,11 +15,12 @@ from tokenizers import AddedToken
 
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.server import bodies, inflight, lengths, listening, parsing
+from optimum_tpu.server import bodies, inflight, listening, parsing
 from optimum_tpu.server import model as served
 from optimum_tpu.server.launch import in_background
-from optimum_tpu.server.lengths import LengthGauge
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text import lengths
+from optimum_tpu.text.lengths import LengthGauge
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.stream import ReplyDecoder
 from optimum_tpu.text.tokenizer import Tokenizer

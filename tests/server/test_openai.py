@@ -5,7 +5,7 @@ import math
 import pytest
 from transformers import GenerationConfig
 
-from optimum_tpu.server.protocols.base import finite
+from optimum_tpu.text.logprobs import finite
 from tests.models import byte_tokenizer
 from tests.server.harness import HELLO
 

@@ -13,8 +13,6 @@ from optimum_tpu.server.parsing import parse_json
 from optimum_tpu.server.settings import MAX_STOP_CHARACTERS
 from optimum_tpu.text.schemas import GrammarSource, Json, closed
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf
-
 
 def refused_if_set(reason: str) -> AfterValidator:
     """Returns the validator of a field that clients may send only when it is switched off."""
@@ -25,11 +23,6 @@ def refused_if_set(reason: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
-
-
-def finite(logprob: float | None) -> float | None:
-    """Returns a logprob that JSON can spell."""
-    return None if logprob is None else max(logprob, _LEAST_LOGPROB)
 
 
 def _as_list(value: Any) -> Any:

@@ -7,17 +7,16 @@ from dataclasses import replace
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import finite
 from optimum_tpu.server.protocols.chat_body import ChatBody
 from optimum_tpu.server.protocols.openai import Envelope, finish_reason, token_ids
 from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.server.protocols.tgi import token_listing
-from optimum_tpu.text.chat.deltas import CallArguments, CallEnd, CallStart, Delta, TextDelta
+from optimum_tpu.text.chat.deltas import CallArguments, CallStart, Delta
+from optimum_tpu.text.chat.messages import call_entry, text_fields, whole_message
 from optimum_tpu.text.chat.reply import prepare_chat
+from optimum_tpu.text.logprobs import chat_logprobs
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder
-
-_TEXT_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
 class _StreamedCalls:
@@ -40,7 +39,7 @@ class _StreamedCalls:
             elif isinstance(delta, CallArguments) and delta.text:
                 if self._unsent:
                     self._index += 1
-                    entries.append({"index": self._index, **_call_entry(self._unsent, arguments="")})
+                    entries.append({"index": self._index, **call_entry(self._unsent, arguments="")})
                     self._unsent = None
                 elif not entries:
                     entries.append({"index": self._index, "function": {"arguments": ""}})
@@ -80,7 +79,7 @@ class ChatExchange:
         self._plain_chunk = template(self._envelope.chunk(plain_choice))
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
-        choices = [{"message": _message(pieces), **self._choice(pieces)} for pieces in outputs]
+        choices = [{"message": whole_message(_deltas(pieces)), **self._choice(pieces)} for pieces in outputs]
         reply = self._envelope.reply(choices) | self._prompt_token_ids()
         if self._body.prompt_logprobs is not None:
             scored_prompt = outputs[0][0].prompt or ()
@@ -90,11 +89,11 @@ class ChatExchange:
     def prediction(self, outputs: list[list[Piece]]) -> str:
         """Returns the reply as the one text that Vertex AI takes."""
         (pieces,) = outputs
-        message = _message(pieces)
+        message = whole_message(_deltas(pieces))
         return json.dumps(message["tool_calls"]) if "tool_calls" in message else message["content"]
 
     def events(self, piece: Piece) -> list[str]:
-        delta = _text_fields(piece.deltas)
+        delta = text_fields(piece.deltas)
         if calls := self._calls[piece.index].entries(piece.deltas):
             delta["tool_calls"] = calls
         is_plain = self._has_plain_chunks and not piece.finish_reason
@@ -131,15 +130,8 @@ class ChatExchange:
         """Returns an entry for each token. EOS has one only beside `token_ids`, so that the two line up."""
         if not self._body.return_token_ids:
             pieces = [piece for piece in pieces if piece.finish_reason != "eos"]
-        entries = []
-        for token in (piece.token for piece in pieces if piece.token):
-            top = [self._token_entry(id, logprob) for id, logprob in token.top[: self._body.top_logprobs]]
-            entries.append({**self._token_entry(token.id, token.logprob), "top_logprobs": top})
-        return {"content": entries}
-
-    def _token_entry(self, id: int, logprob: float | None) -> Json:
-        model = self._model
-        return {"token": model.token_text(id), "logprob": finite(logprob), "bytes": list(model.token_bytes(id))}
+        tokens = [piece.token for piece in pieces if piece.token]
+        return {"content": chat_logprobs(tokens, self._body.top_logprobs, self._model)}
 
 
 def tokenize_chat(body: ChatBody, model: ServedModel) -> Json:
@@ -149,24 +141,5 @@ def tokenize_chat(body: ChatBody, model: ServedModel) -> Json:
     return {"tokenize_response": tokens, "templated_text": prompt}
 
 
-def _message(pieces: list[Piece]) -> Json:
-    """Returns the message of a whole reply, which leaves out a broken call."""
-    deltas = [delta for piece in pieces for delta in piece.deltas]
-    calls = [_call_entry(delta, delta.arguments) for delta in deltas if isinstance(delta, CallEnd)]
-    message = {"role": "assistant", "content": None if calls else "", **_text_fields(deltas)}
-    if calls:
-        message["tool_calls"] = calls
-    return message
-
-
-def _text_fields(deltas: Sequence[Delta]) -> Json:
-    """Returns the content and the reasoning that the deltas add to a message."""
-    texts: dict[str, list[str]] = {}
-    for delta in deltas:
-        if isinstance(delta, TextDelta):
-            texts.setdefault(_TEXT_FIELDS[delta.kind], []).append(delta.text)
-    return {name: "".join(parts) for name, parts in texts.items()}
-
-
-def _call_entry(call: CallStart | CallEnd, arguments: str) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+def _deltas(pieces: list[Piece]) -> list[Delta]:
+    return [delta for piece in pieces for delta in piece.deltas]

@@ -11,9 +11,10 @@ from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, finite, refused_if_set
+from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, refused_if_set
 from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason, token_ids
 from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
+from optimum_tpu.text.logprobs import completion_logprobs
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
 
@@ -149,25 +150,4 @@ class CompletionExchange:
         return choice
 
     def _logprobs(self, tokens_and_offsets: list[tuple[Token, int]]) -> Json:
-        return {
-            "tokens": [self._spelling(token.id) for token, _ in tokens_and_offsets],
-            "token_logprobs": [finite(token.logprob) for token, _ in tokens_and_offsets],
-            "top_logprobs": [self._top_logprobs(token) for token, _ in tokens_and_offsets],
-            "text_offset": [offset for _, offset in tokens_and_offsets],
-        }
-
-    def _top_logprobs(self, token: Token) -> Json | None:
-        if token.logprob is None:
-            return None
-        top: Json = {}
-        for id, logprob in (*token.top[: self._body.logprobs], (token.id, token.logprob)):
-            top.setdefault(self._spelling(id), finite(logprob))  # of two tokens with one spelling, the likelier stays
-        return top
-
-    def _spelling(self, token: int) -> str:
-        """Returns a token's text. Parts of characters are spelled as bytes, as OpenAI does it."""
-        content = self._model.token_bytes(token)
-        try:
-            return content.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
+        return completion_logprobs(tokens_and_offsets, self._body.logprobs, self._model)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import finite
+from optimum_tpu.text.logprobs import finite
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import ReplyDecoder
 

@@ -20,10 +20,10 @@ from optimum_tpu.server.protocols.base import (
     Text,
     TopK,
     TopLogprobs,
-    finite,
     refused_if_set,
 )
 from optimum_tpu.server.settings import Settings
+from optimum_tpu.text.logprobs import finite
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder

@@ -28,7 +28,7 @@ class ChatFormat:
         self.template = ChatTemplate(tokenizer)
         self.reply = derive_format(self.template)
         self._tokenizer = tokenizer
-        self._escaper = Escaper(() if allow_special_tokens else self._control_tokens())
+        self.escaper = Escaper(() if allow_special_tokens else self._control_tokens())
 
     def render(self, conversation: Conversation) -> RenderedText:
         """Returns the text of the prompt, or refuses a conversation that the template cannot express."""
@@ -39,20 +39,20 @@ class ChatFormat:
         tools = conversation.offered_tools if self.template.shows_tools else ()
         variables = self._variables(conversation)
         try:
-            text = self.template.render(messages, tools, self._escaper, **variables)
+            text = self.template.render(messages, tools, self.escaper, **variables)
         except RecursionError:
             raise InvalidInputError("the conversation nests objects and arrays too deeply") from None
         self.template.check_nothing_is_lost(conversation.messages, tools, **variables)
         if conversation.reasoning_effort == "none" and variables["add_generation_prompt"]:
             text += self._end_of_thinking(text)
-        return self._escaper.restore(text)
+        return self.escaper.restore(text)
 
     def _with_whole_content(self, message: Message) -> Message:
         """Hides a mark that closes no thinking, or the template would drop what the assistant said before it."""
         thinking = self.reply.thinking
         if message.role != "assistant" or not thinking or message.content.lstrip().startswith(thinking.opening):
             return message
-        return replace(message, content=self._escaper.break_up(message.content, thinking.closing))
+        return replace(message, content=self.escaper.break_up(message.content, thinking.closing))
 
     def _end_of_thinking(self, prompt: str) -> str:
         """Returns what closes the thinking for the model, where its template has no switch for that."""

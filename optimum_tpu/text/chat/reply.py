@@ -1,10 +1,12 @@
 """Decides how the reply to a conversation is constrained, decoded and parsed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from optimum_tpu.engine.request import Request
 from optimum_tpu.text.chat.argument_rules import can_express
-from optimum_tpu.text.chat.conversation import Conversation, ToolError
+from optimum_tpu.text.chat.conversation import Conversation, Tool, ToolError
 from optimum_tpu.text.chat.declared import TAGGED_JSON_FIELD, DeclaredCalls
 from optimum_tpu.text.chat.decoder import ChatDecoder
 from optimum_tpu.text.chat.formats import BARE_JSON, TAGGED_JSON, CallFormat, ReplyFormat
@@ -29,6 +31,23 @@ class Chat:
     decoders: list[ChatDecoder]  # one for each choice, with its request
 
 
+@dataclass(frozen=True)
+class ReplyPlan:
+    """How a reply is constrained, decoded and parsed. Conversations that differ only in their messages can share it."""
+
+    grammar: "Grammar | None"
+    decode: Decode
+    patterns: ReplyPatterns | None = None  # None if the reply can hold nothing but content
+    tools: Sequence[Tool] = ()
+    several_calls: bool = True
+
+    def parser(self) -> ReplyParser | None:
+        return ReplyParser(self.patterns, self.tools, self.several_calls) if self.patterns else None
+
+    def decoder(self, request: Request, stop: Sequence[str] | None) -> ChatDecoder:
+        return ChatDecoder(request, self.decode, stop or (), self.parser())
+
+
 def prepare_chat(
     model: RequestMaker,
     conversation: Conversation,
@@ -40,19 +59,24 @@ def prepare_chat(
     prompt_text = model.render(conversation)
     prompt = model.tokenizer.encode_rendered(prompt_text)
     format = model.chat_format.reply.after(prompt_text, conversation.continued)
+    plan = plan_reply(model, conversation, format, response_format)
+    requests = [model.request(prompt, replace(parameters, grammar=plan.grammar, choice=x)) for x in range(choices)]
+    return Chat(prompt_text, [plan.decoder(request, parameters.stop) for request in requests])
+
+
+def plan_reply(
+    model: RequestMaker, conversation: Conversation, format: ReplyFormat, response_format: GrammarSource | None
+) -> ReplyPlan:
+    """Returns the plan for a reply in `format`, which is the model's as it stands after the prompt."""
     calls = _call_formats(model, conversation)
     grammar = _grammar(model, conversation, format, calls, response_format)
     declared = None if grammar or not conversation.callable_tools else _declared_calls(model)
     special_tokens = model.tokenizer.special_tokens.values()
     patterns = ReplyPatterns(format, special_tokens, calls, declared, calls_follow_content=response_format is None)
+    if patterns.is_plain:
+        return ReplyPlan(grammar, model.tokenizer.decode)
     decode = _decoding(model.tokenizer, patterns)
-
-    def decoder(choice: int) -> ChatDecoder:
-        request = model.request(prompt, replace(parameters, grammar=grammar, choice=choice))
-        parser = ReplyParser(patterns, conversation.callable_tools, conversation.parallel_tool_calls)
-        return ChatDecoder(request, decode, parameters.stop or (), None if patterns.is_plain else parser)
-
-    return Chat(prompt_text, [decoder(choice) for choice in range(choices)])
+    return ReplyPlan(grammar, decode, patterns, conversation.callable_tools, conversation.parallel_tool_calls)
 
 
 def _call_formats(model: RequestMaker, conversation: Conversation) -> list[CallFormat]:
@@ -107,8 +131,6 @@ def _grammar(
 
 def _decoding(tokenizer: Tokenizer, patterns: ReplyPatterns) -> Decode:
     """Returns a function that decodes without special tokens, except those that the parser looks for."""
-    if patterns.is_plain:
-        return tokenizer.decode
     shown = set(patterns.shown_tokens)
     skipped = {id for id, text in tokenizer.special_tokens.items() if text not in shown}
 
