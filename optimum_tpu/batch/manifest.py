@@ -1,10 +1,10 @@
-"""The file beside an output that says which job wrote it, so that only the same job can add to it."""
+"""The file that goes with an output and says which job wrote it, so that only the same job can add to it."""
 
 import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions
 
-# The first covers this file, its fingerprints and the numbering of rows; the second the output's lines.
-_VERSIONS = {"version": 1, "output_version": 1}
+_VERSION = 2  # of this file, its fingerprints, the numbering of rows and the names of parts
+_OUTPUT_VERSIONS = {"jsonl": 2, "parquet": 1, "openai": 1}
+_LIMITS = ("max_new_tokens", "max_total_tokens")  # a row that failed for one of these would only fail again
+_MAX_SHOWN_CHARACTERS = 200
 # Other load options only change the speed, so a job may resume on other devices or with a smaller batch.
 _DECISIVE_OPTIONS = ("subfolder", "dtype", "quantize", "cache_dtype", "max_total_tokens")
 _MODEL_FILES = (
@@ -37,6 +39,8 @@ class Manifest:
     model: dict[str, Any]
     inputs: list[dict[str, Any]]
     settings: dict[str, Any]
+    output_format: str = "jsonl"
+    version: int = _VERSION
 
     @classmethod
     def of(
@@ -44,59 +48,69 @@ class Manifest:
     ) -> "Manifest":
         repository = Repository.of(model_id, options)
         model = {"name": repository.model_id, "fingerprint": _model_fingerprint(repository, options)}
-        files = [
-            {"name": str(input.path), "format": input.format, "rows": input.rows, "sha256": input.sha256}
-            for input in inputs
-        ]
+        files = [input.description() for input in inputs]
         given = settings.given() | _decisive_options(options)
         as_stored = json.loads(json.dumps(given))  # with lists for tuples and text for keys, to compare with a file's
-        return cls(model, files, as_stored)
+        return cls(model, files, as_stored, settings.output_format or "jsonl")
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def parse(cls, content: bytes, name: str) -> "Manifest":
         """Returns a stored manifest, or refuses one that is damaged or from a newer release."""
         try:
-            stored = json.loads(path.read_bytes())
-            newer = [f"{name} {stored[name]}" for name, known in _VERSIONS.items() if stored.get(name, 0) > known]
+            stored = json.loads(content)
+            format = stored.get("output_format", "jsonl")
+            known = {"version": _VERSION, "output_version": _OUTPUT_VERSIONS.get(format, 0)}
+            newer = [f"{field} {stored[field]}" for field in known if stored.get(field, 0) > known[field]]
             if not newer:
-                return cls._from_stored(stored)
+                model = {"name": stored["model"]["name"], "fingerprint": stored["model"]["fingerprint"]}
+                inputs = [{"name": file["name"], **file} for file in stored["inputs"]]
+                return cls(model, inputs, {**stored["settings"]}, format, stored.get("version", 1))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InvalidInputError(f"{path} is damaged ({error!r}): restore it, or choose another output") from None
-        raise InvalidInputError(f"{path} has {newer[0]}, from a newer release: upgrade optimum-tpu to resume the job")
+            raise InvalidInputError(f"{name} is damaged ({error!r}): restore it, or choose another output") from None
+        raise InvalidInputError(f"{name} has {newer[0]}, from a newer release: upgrade optimum-tpu to resume the job")
 
-    @classmethod
-    def _from_stored(cls, stored: Any) -> "Manifest":
-        """Returns the manifest in a file's JSON. Raises if that lacks anything that `difference` looks up."""
-        model = {"name": stored["model"]["name"], "fingerprint": stored["model"]["fingerprint"]}
-        inputs = [{"name": file["name"], **file} for file in stored["inputs"]]
-        return cls(model, inputs, {**stored["settings"]})
-
-    def write(self, path: Path) -> None:
-        """Writes it through to the disk. It is only trusted once the output has a row, by when it is whole."""
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            print(json.dumps(_VERSIONS | asdict(self), indent=2, ensure_ascii=False), file=file, flush=True)
-            os.fsync(file.fileno())
+    def content(self) -> bytes:
+        stored = {
+            "version": self.version,
+            "output_format": self.output_format,
+            "output_version": _OUTPUT_VERSIONS[self.output_format],
+            "model": self.model,
+            "inputs": self.inputs,
+            "settings": self.settings,
+        }
+        return json.dumps(stored, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
     @property
-    def rows(self) -> int:
-        return sum(file["rows"] for file in self.inputs)
+    def rows(self) -> int | None:
+        counts = [file["rows"] for file in self.inputs]
+        return None if None in counts else sum(counts)
 
-    def difference(self, earlier: "Manifest") -> str | None:
+    def for_all_shards(self) -> "Manifest":
+        """Returns the manifest that the job's shards have in common, which says only how many there are."""
+        settings = dict(self.settings)
+        if shard := settings.pop("shard", None):
+            _, settings["shards"] = shard
+        return replace(self, settings=settings)
+
+    def difference(self, earlier: "Manifest", retry_errors: bool = False) -> str | None:
         """Returns what the earlier job was run with that this one is not, or None if they are the same job."""
+        if self.output_format != earlier.output_format:
+            return f"another output format ({earlier.output_format})"
         if self.model["fingerprint"] != earlier.model["fingerprint"]:
             return f"another model ({earlier.model['name']} at {earlier.model['fingerprint']})"
         if len(self.inputs) != len(earlier.inputs):
             return f"other input files ({', '.join(file['name'] for file in earlier.inputs)})"
         for name in sorted(self.settings.keys() | earlier.settings.keys()):
-            if self.settings.get(name) != earlier.settings.get(name):
-                return f"another setting (`{name}` was {earlier._shown(name)}, and is now {self._shown(name)})"
+            if self.settings.get(name) != earlier.settings.get(name) and not (retry_errors and name in _LIMITS):
+                hint = ", which only --retry-errors allows" if name in _LIMITS else ""
+                return f"another setting (`{name}` was {earlier._shown(name)}, and is now {self._shown(name)}{hint})"
         for new, old in zip(self.inputs, earlier.inputs):
             if _without_name(new) != _without_name(old):
                 return f"another input ({new['name']} differs from what {old['name']} held then)"
         return None
 
     def _shown(self, setting: str) -> str:
-        return json.dumps(self.settings[setting]) if setting in self.settings else "unset"
+        return json.dumps(self.settings[setting])[:_MAX_SHOWN_CHARACTERS] if setting in self.settings else "unset"
 
 
 def _without_name(file: dict[str, Any]) -> dict[str, Any]:

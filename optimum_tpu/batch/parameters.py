@@ -1,34 +1,18 @@
 """Reads a row's fields as `GenerationParameters`: under transformers' or OpenAI's names, and from a table's text."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
+from optimum_tpu.batch.values import from_json, quoted
+from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.parameters import GenerationParameters
 
 _DECIMAL_COMMA = re.compile(r",(?=\d\d?\s*$)")  # not in 1,000, which might be a thousand
 _THREE_DECIMALS = re.compile(r"\.\d{3}\s*$")  # as in 1.000, which might be one too
-_MAX_QUOTED_CHARACTERS = 80
-
-
-def from_json(value: Any) -> Any:
-    """Returns what a string of JSON spells, and any other value as it is. A table can hold an object only so."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def quoted(value: Any) -> str:
-    """Returns the beginning of a value's `repr`, for a message."""
-    try:
-        return repr(value)[:_MAX_QUOTED_CHARACTERS]
-    except ValueError:  # Python writes no integer of thousands of digits
-        return "a value too long to show"
 
 
 def stop_from_text(value: Any) -> Any:
@@ -54,7 +38,7 @@ def _number(value: Any) -> float:
     raise ValueError("a number")
 
 
-def _whole_number(value: Any) -> int:
+def whole_number(value: Any) -> int:
     if isinstance(value, str | Integral) and not isinstance(value, bool):
         with suppress(ValueError):
             return int(str(value))  # by way of text, which refuses a number too long to be written
@@ -66,13 +50,13 @@ def _whole_number(value: Any) -> int:
 
 
 def _positive_number(value: Any) -> int:
-    number = _whole_number(value)
+    number = whole_number(value)
     if number < 1:
         raise ValueError("1 or more")
     return number
 
 
-def _boolean(value: Any) -> bool:
+def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
@@ -90,18 +74,37 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
 def _logit_bias(value: Any) -> dict[int, float]:
     try:
         biases = dict(from_json(value))
-        return {_whole_number(token): _number(bias) for token, bias in biases.items() if bias is not None}
+        return {whole_number(token): _number(bias) for token, bias in biases.items() if bias is not None}
     except (TypeError, ValueError):
         raise ValueError("an object from token ids to numbers") from None
 
 
+def _top_logprobs(value: Any) -> int | None:
+    """Returns how many of the likeliest tokens are wanted beside each one, or None for 0."""
+    count = whole_number(value)
+    if not 0 <= count <= MAX_TOP_LOGPROBS:
+        raise ValueError(f"0 to {MAX_TOP_LOGPROBS}")
+    return count or None
+
+
+def _logprobs(value: Any) -> int | None:
+    """Takes a switch, as OpenAI's chats do, or a count, as its completions do."""
+    word = str(value).strip().lower()
+    if word in ("true", "false"):
+        return 0 if word == "true" else None
+    try:
+        return _top_logprobs(value)
+    except ValueError:
+        raise ValueError(f"true, false, or 0 to {MAX_TOP_LOGPROBS}") from None
+
+
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "max_new_tokens": _positive_number,
-    "min_new_tokens": _whole_number,
+    "min_new_tokens": whole_number,
     "stop": _stop_strings,
-    "do_sample": _boolean,
+    "do_sample": boolean,
     "temperature": _number,
-    "top_k": _whole_number,
+    "top_k": whole_number,
     "top_p": _number,
     "min_p": _number,
     "typical_p": _number,
@@ -109,7 +112,9 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "frequency_penalty": _number,
     "presence_penalty": _number,
     "logit_bias": _logit_bias,
-    "seed": _whole_number,
+    "seed": whole_number,
+    "logprobs": _logprobs,
+    "top_logprobs": _top_logprobs,
 }
 _ALIASES = {
     "max_tokens": "max_new_tokens",
@@ -119,17 +124,11 @@ _ALIASES = {
 }
 # These would change the answer and are not applied. Each is accepted with the value that switches it off.
 _UNSUPPORTED: dict[str, Any] = {
-    "n": 1,
     "best_of": 1,
     "num_beams": 1,
     "num_return_sequences": 1,
-    "logprobs": False,
-    "top_logprobs": 0,
     "echo": False,
     "no_repeat_ngram_size": 0,
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
     "grammar": None,
 }
 PARAMETER_NAMES = frozenset({*_CONVERTERS, *_ALIASES, *_UNSUPPORTED})
@@ -145,22 +144,33 @@ def read_parameters(given: Mapping[str, Any]) -> GenerationParameters:
             continue
         if name not in _CONVERTERS:
             raise InvalidInputError(f"`{spelling}` is not supported in a batch job: remove or rename it")
-        try:
-            value = _CONVERTERS[name](given_value)
-        except ValueError as expected:
-            raise InvalidInputError(f"`{spelling}` must be {expected}, not {quoted(given_value)}") from None
+        value = converted(spelling, given_value, _CONVERTERS[name])
         if name in values and values[name] != value:
             raise InvalidInputError(f"`{spelling}` contradicts another spelling of `{name}`: keep one")
         values[name] = value
+    if top := values.pop("top_logprobs", None):
+        values["logprobs"] = top
     return GenerationParameters(**values)
+
+
+def converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Returns a field's value in its type, or refuses it by name."""
+    try:
+        return convert(value)
+    except InvalidInputError:
+        raise
+    except ValueError as expected:
+        raise InvalidInputError(f"`{name}` must be {expected}, not {quoted(value)}") from None
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _is_unset(name: str, value: Any) -> bool:
     """Whether a value asks for nothing: it is None or an empty cell, or it switches off what a job cannot do."""
-    if value is None:
+    if name == "stop":  # white space can be a stop string
+        return value is None or (isinstance(value, str) and not value)
+    if is_blank(value):
         return True
-    if isinstance(value, str):
-        text = value if name == "stop" else value.strip()  # white space can be a stop string
-        if not text:
-            return True
     return name in _UNSUPPORTED and from_json(value) == _UNSUPPORTED[name]

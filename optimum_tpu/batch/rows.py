@@ -1,20 +1,22 @@
-"""Makes sense of a record: its id, its prompt or conversation, and its own parameters."""
+"""Makes sense of a record: its prompt or conversation, its own options, and what is copied to the output."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
-from optimum_tpu.batch.fields import ENVELOPE_NAMES, canonical, no_prompt_message, prompt_names, used_names
-from optimum_tpu.batch.parameters import STOP_NAMES, from_json, quoted, read_parameters, stop_from_text
+from optimum_tpu.batch.fields import Fields, canonical
+from optimum_tpu.batch.messages import read_conversation, with_system
+from optimum_tpu.batch.parameters import STOP_NAMES, read_parameters, stop_from_text
 from optimum_tpu.batch.readers.records import Record
+from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
 from optimum_tpu.batch.settings import Settings
+from optimum_tpu.batch.values import from_json, is_list_of_objects, quoted, without_nulls
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.chat.conversation import Conversation, Message
+from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.escaping import FilledText
 from optimum_tpu.text.parameters import GenerationParameters
 
-RowId = str | int | float
+Prompt = str | FilledText | Conversation
 # Fields of an OpenAI request that have no bearing on the text. The job, not the row, chooses the model.
 _IGNORED_OPENAI_FIELDS = (
     "model user metadata store stream stream_options service_tier safety_identifier "
@@ -24,57 +26,64 @@ _IGNORED_OPENAI_FIELDS = (
 
 @dataclass(frozen=True)
 class Row:
-    prompt: str | Conversation
+    prompt: Prompt
     parameters: GenerationParameters = field(default_factory=GenerationParameters)
+    reply: ReplyOptions = field(default_factory=ReplyOptions)
     completion: str | None = None  # when scoring, the text to score after the prompt
+    ignores_system: bool = False  # it has one, and no conversation to put it in
 
 
-def read_id(record: Record, position: int) -> RowId:
-    """Returns the row's own id, or else its position. It never fails, since a bad row needs an id too."""
+def read_id(record: Record, fields: Fields) -> Any:
+    """Returns the row's own id, or None. It never fails, since a bad row needs an id too."""
     if not isinstance(record.value, Mapping):
-        return position
+        return None
     try:
-        fields = _wanted_fields(record.value, ("id", "custom_id"))
+        found = _with_values(_named(record.value, fields.id))
     except InvalidInputError:
-        return position
-    id = fields.get("custom_id", fields.get("id", position))
-    if isinstance(id, Integral):
-        return int(id)
-    if isinstance(id, float) and math.isfinite(id):
-        return id
-    return str(id)
+        return None
+    return next((found[name] for name in fields.id if name in found), None)
+
+
+def read_kept(record: Record, fields: Fields) -> dict[str, Any]:
+    """Returns the fields that are copied to the output, with None for one that the row lacks."""
+    original = record.value if fields.kept and isinstance(record.value, Mapping) else {}
+    values = {canonical(str(spelling)): value for spelling, value in original.items()}
+    return {name: original.get(name, values.get(canonical(name))) for name in fields.kept}
 
 
 def read_row(record: Record, settings: Settings) -> Row:
     """Returns what a record asks for, or refuses it with the cause."""
     if record.problem:
         raise InvalidInputError(record.problem)
-    names = prompt_names(settings.column)
-    fields = _record_fields(record, settings.column)
-    if "custom_id" in fields and "body" in fields and "body" not in names:
-        fields = _openai_request(fields)
-        names = prompt_names(None)
+    names = settings.fields
+    original = {names.prompt[0]: record.value} if isinstance(record.value, str) else record.value
+    if not isinstance(original, Mapping):
+        raise InvalidInputError(f"a row must be an object or a string, not {quoted(original)}")
+    fields = _named(original, {canonical(str(spelling)) for spelling in names.used(original)})
+    prompt: Prompt
+    if names.is_openai_request(set(_with_values(fields))):
+        options = _openai_request(fields)
+        prompt = _take_prompt(options, original, Fields())
     else:
-        fields = _unwrapped(fields, names)
+        options = _options(fields, names, record)
+        prompt = _filled(fields, original, settings) if settings.template else _take_prompt(options, original, names)
+    if record.is_padded:
+        options = without_nulls(options)
 
-    present = [name for name in names if name in fields]
-    if not present:
-        original = record.value if isinstance(record.value, Mapping) else {}
-        found = [name for name, value in original.items() if _is_set(value)]
-        raise InvalidInputError(no_prompt_message(settings.column, found))
-    if len(present) > 1:
-        raise InvalidInputError("there is both a `prompt` and `messages`: choose one with --column")
-    (prompt_name,) = present
-    prompt = _prompt(prompt_name, fields.pop(prompt_name))
-    if settings.chat and isinstance(prompt, str):
-        prompt = Conversation.from_user(prompt)
+    system = options.pop("system", None)
+    if settings.is_chat and not isinstance(prompt, Conversation):
+        prompt = Conversation.from_user(str(prompt))
+    if isinstance(prompt, Conversation):
+        prompt = with_system(prompt, system, settings.system)
+    ignores_system = system is not None and not isinstance(prompt, Conversation)
 
-    completion = fields.pop("completion", None)
+    completion = options.pop("completion", None)
     if not settings.score:
-        return Row(prompt, read_parameters(fields))
+        reply = take_reply_options(options)
+        return Row(prompt, read_parameters(options), reply, ignores_system=ignores_system)
     if not isinstance(completion, str | None):
         raise InvalidInputError(f"`completion` must be text, not {quoted(completion)}")
-    return Row(prompt, completion=completion)
+    return Row(prompt, completion=completion, ignores_system=ignores_system)
 
 
 def _is_set(value: Any) -> bool:
@@ -82,82 +91,76 @@ def _is_set(value: Any) -> bool:
     return value is not None and not is_empty_cell
 
 
-def _record_fields(record: Record, column: str | None) -> dict[str, Any]:
-    """Returns the fields that a job reads. A record that is only a string is a prompt."""
-    value = record.value
-    if isinstance(value, str):
-        value = {prompt_names(column)[0]: value}
-    if not isinstance(value, Mapping):
-        raise InvalidInputError(f"a row must be an object or a string, not {quoted(value)}")
-    fields = _wanted_fields(value, used_names(column))
-    if record.from_table:
-        for name in fields.keys() & STOP_NAMES:
-            fields[name] = stop_from_text(fields[name])
-    return fields
+def _with_values(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in fields.items() if _is_set(value)}
 
 
-def _wanted_fields(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Returns the `wanted` fields that have a value, under their canonical names."""
-    fields = {}
+def _named(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Returns the `wanted` fields that are not None, under their canonical names."""
+    fields: dict[str, Any] = {}
     for spelling, value in original.items():
         name = canonical(str(spelling))
-        if name in wanted and _is_set(value):
-            if name in fields:
-                raise InvalidInputError(f"two fields are named `{name}`: rename one")
+        if name not in wanted or value is None:
+            continue
+        if not _is_set(fields.get(name)):
             fields[name] = value
+        elif _is_set(value):
+            raise InvalidInputError(f"two fields are named `{name}`: rename one")
     return fields
 
 
-def _unwrapped(fields: Mapping[str, Any], prompt_names: Collection[str]) -> dict[str, Any]:
-    """Returns a row's prompt and parameters, with those in its `parameters` object among the others."""
-    own = {name: value for name, value in fields.items() if name in prompt_names or name not in ENVELOPE_NAMES}
-    nested = _nested_fields(fields, "parameters") if "parameters" in fields else {}
-    return own | nested
+def _options(fields: Mapping[str, Any], names: Fields, record: Record) -> dict[str, Any]:
+    """Returns a row's options, with those in its `parameters` object. Without a template, its prompt is among them."""
+    wanted = names.options if names.in_template else names.options.union(names.prompt)
+    options = {name: value for name, value in _with_values(fields).items() if name in wanted}
+    if record.from_table:
+        for name in options.keys() & STOP_NAMES:
+            options[name] = stop_from_text(options[name])
+    if "parameters" in options and "parameters" in names.options:
+        options |= _nested_fields("parameters", options.pop("parameters"))
+    return options
 
 
 def _openai_request(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the prompt and parameters of a line of an OpenAI batch file."""
-    url = fields.get("url", "/completions")
+    """Returns the prompt and options of a line of an OpenAI batch file."""
+    url = fields.get("url") or "/completions"
     if not str(url).endswith("/completions"):
         raise InvalidInputError(f"`url` must be /v1/chat/completions or /v1/completions, not {quoted(url)}")
-    body = _nested_fields(fields, "body")
+    body = _nested_fields("body", fields["body"])
     return {name: value for name, value in body.items() if name not in _IGNORED_OPENAI_FIELDS}
 
 
-def _nested_fields(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Returns the fields with a value in the object `fields[name]`."""
-    nested = from_json(fields[name])
+def _nested_fields(name: str, value: Any) -> dict[str, Any]:
+    """Returns the fields that are not None, in the object that is the value of the field `name`."""
+    nested = from_json(value)
     if not isinstance(nested, Mapping):
         raise InvalidInputError(f"`{name}` must be an object, not {quoted(nested)}")
     return {key: value for key, value in nested.items() if value is not None}
 
 
-def _prompt(name: str, value: Any) -> str | Conversation:
+def _filled(fields: Mapping[str, Any], original: Mapping[Any, Any], settings: Settings) -> FilledText:
+    """Returns the job's template with the row's values. One of them may be empty, but none may be missing."""
+    if not settings.fields.has_prompt(fields):
+        found = (name for name, value in original.items() if value is not None)
+        raise InvalidInputError(settings.fields.no_prompt_message(found))
+    assert settings.parsed_template
+    return settings.parsed_template.fill(fields)
+
+
+def _take_prompt(options: dict[str, Any], original: Mapping[Any, Any], names: Fields) -> str | Conversation:
+    """Removes the prompt from among the options, and returns it."""
+    present = [name for name in names.prompt if name in options]
+    if not present:
+        raise InvalidInputError(names.no_prompt_message(_with_values(original)))
+    if len(present) > 1:
+        raise InvalidInputError("there is both a `prompt` and `messages`: choose one with --column")
+    (name,) = present
+    value = options.pop(name)
     if name == "messages":
         value = from_json(value)
     elif isinstance(value, str):
         return value
-    if not (_is_list_of_objects(value) and value):
+    if not (is_list_of_objects(value) and value):
         expected = "a list of messages" if name == "messages" else "text, or a list of messages"
         raise InvalidInputError(f"`{name}` must be {expected}, not {quoted(value)}")
-    return Conversation([_message(message) for message in value])
-
-
-def _message(message: Mapping[str, Any]) -> Message:
-    fields = {name: value for name, value in message.items() if value is not None}
-    role = fields.pop("role", None)
-    content = fields.pop("content", None)
-    # Most templates would write a misspelt role into the prompt without a word.
-    if not (isinstance(role, str) and role.isascii() and role.isidentifier() and role.islower()):
-        raise InvalidInputError(f"a message's `role` must be a lower-case word such as `user`, not {quoted(role)}")
-    if fields.get("tool_calls"):
-        raise InvalidInputError("`tool_calls` is not supported in a batch job")
-    if _is_list_of_objects(content) and all(isinstance(part.get("text"), str) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidInputError(f"a message's `content` must be text, or a list of text parts, not {quoted(content)}")
-    return Message(role, content, other_fields=fields)
-
-
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+    return read_conversation(value)

@@ -1,45 +1,31 @@
 """Keeps the engine fed. A thread reads and tokenizes a bounded number of rows ahead; the caller's collects results."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 
-from optimum_tpu.batch.output import Result
+from optimum_tpu.batch.fields import UnusedFields
+from optimum_tpu.batch.outcomes import Outcome
 from optimum_tpu.batch.readers.records import Record
-from optimum_tpu.batch.rows import RowId, read_id, read_row
+from optimum_tpu.batch.rows import Row, read_id, read_kept, read_row
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.batch.tasks import Task, make_task
+from optimum_tpu.batch.tasks import Task, TaskMaker
 from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
-from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import REQUEST_ERRORS
 
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 
 
 @dataclass(frozen=True)
-class _Label:
-    """Says which row a result belongs to."""
-
-    id: RowId
-    position: int
-    place: str  # the file and the line
-
-    def result(self, fields: Json) -> Result:
-        return {"id": self.id, "row": self.position, **fields}
-
-    def failure(self, error: Exception) -> Result:
-        return self.result({"error": f"{self.place}: {error}"})
-
-
-@dataclass(frozen=True)
 class _RunningRow:
-    label: _Label
+    outcome: Outcome  # with no answer yet
     task: Task
     updates: list[Update] = field(default_factory=list)  # the engine's thread gathers them here
 
@@ -56,7 +42,7 @@ class _RowAdvanced:
 class _RowRefused:
     """From the reader: a row that never reached the engine."""
 
-    result: Result
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -69,28 +55,29 @@ class _InputEnded:
 class Runner:
     """Runs one stream of rows, once."""
 
-    def __init__(self, model: TextModel, settings: Settings) -> None:
-        self._model = model
+    def __init__(self, model: TextModel, settings: Settings, unused: UnusedFields) -> None:
+        self._tasks = TaskMaker(model, settings)
+        self._unused = unused
         self._engine = model.engine
         self._settings = settings
         self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * model.limits.max_batch_size)
         self._messages: SimpleQueue[_RowAdvanced | _RowRefused | _InputEnded] = SimpleQueue()
         self._lock = threading.Lock()  # guards the two below
-        self._handles: dict[int, Sequence] = {}  # by position, for the rows that have no result yet
+        self._handles: dict[int, list[Sequence]] = {}  # by position, for the rows that have no outcome yet
         self._closed = False
 
-    def run(self, records: Iterable[tuple[int, Record]]) -> Generator[Result, None, None]:
-        """Yields a result for each (position, record) as it finishes. Closing it cancels the rows under way."""
+    def run(self, records: Iterable[tuple[int, Record]]) -> Generator[Outcome, None, None]:
+        """Yields an outcome for each (position, record) as it finishes. Closing it cancels the rows under way."""
         reader = threading.Thread(target=self._read, args=(records,), name="optimum-tpu reader", daemon=True)
         reader.start()
         try:
-            for result in self._collect():
+            for outcome in self._collect():
                 self._read_ahead.release()
-                yield result
+                yield outcome
         finally:
             with self._lock:
                 self._closed = True
-                self._engine.cancel(self._handles.values())
+                self._engine.cancel(chain.from_iterable(self._handles.values()))
             self._read_ahead.release()
             reader.join(INTERRUPT_SECONDS)  # the caller's own iterator may be waiting for a row that never comes
 
@@ -108,16 +95,25 @@ class Runner:
             self._messages.put(_InputEnded())
 
     def _submit(self, position: int, record: Record) -> None:
-        label = _Label(read_id(record, position), position, record.place)
+        fields = self._settings.fields
+        outcome = Outcome(position, record.place, read_id(record, fields), read_kept(record, fields))
         try:
-            task = make_task(read_row(record, self._settings), position, self._settings, self._model)
+            task = self._tasks.make(self._read_row(record), position)
         except InvalidInputError as error:
-            self._messages.put(_RowRefused(label.failure(error)))
+            self._messages.put(_RowRefused(replace(outcome, problem=str(error))))
             return
-        listener = partial(self._on_update, _RunningRow(label, task))
+        listener = partial(self._on_update, _RunningRow(outcome, task))
         with self._lock:
             if not self._closed:
-                (self._handles[position],) = self._engine.submit([task.request], listener)
+                self._handles[position] = self._engine.submit(task.requests, listener)
+
+    def _read_row(self, record: Record) -> Row:
+        if isinstance(record.value, Mapping):
+            self._unused.note(record.value)
+        row = read_row(record, self._settings)
+        if row.ignores_system:
+            self._unused.note_system()
+        return row
 
     def _on_update(self, row: _RunningRow, update: Update) -> None:
         """Gathers a row's updates, on the engine's thread. To wake the collector for each would slow the steps."""
@@ -126,44 +122,49 @@ class Runner:
             self._messages.put(_RowAdvanced(row, row.updates.copy()))
             row.updates.clear()
 
-    def _collect(self) -> Iterator[Result]:
-        """Yields the results. If the reader failed, raises its error after those of the rows that it had read."""
+    def _collect(self) -> Iterator[Outcome]:
+        """Yields the outcomes. If the reader failed, raises its error after those of the rows that it had read."""
         end: _InputEnded | None = None
         while end is None or self._handles:
             message = next_item(self._messages)
             if isinstance(message, _InputEnded):
                 end = message
             elif isinstance(message, _RowRefused):
-                yield message.result
-            elif result := self._advance(message.row, message.updates):
-                yield result
+                yield message.outcome
+            elif outcome := self._advance(message.row, message.updates):
+                yield outcome
         if end.error:
             raise end.error
 
-    def _advance(self, row: _RunningRow, updates: list[Update]) -> Result | None:
-        """Gives a row its updates. If they end it, cancels its request and returns its result."""
-        position = row.label.position
+    def _advance(self, row: _RunningRow, updates: list[Update]) -> Outcome | None:
+        """Gives a row its updates, and cancels the requests that it has done with. Returns its outcome, if any."""
+        position = row.outcome.position
         with self._lock:
-            if position not in self._handles:  # it ran on past a stop string
-                return None
-        result = _result(row, updates)
-        if result:
-            with self._lock:
-                self._engine.cancel([self._handles.pop(position)])
-        return result
+            handles = self._handles.get(position)
+        if handles is None:  # it ran on past a stop string
+            return None
+        outcome = _outcome(row, updates)
+        with self._lock:
+            if outcome:
+                self._engine.cancel(self._handles.pop(position))
+            elif ended := [handle for index, handle in enumerate(handles) if row.task.has_ended(index)]:
+                self._engine.cancel(ended)
+        return outcome
 
 
-def _result(row: _RunningRow, updates: list[Update]) -> Result | None:
-    """Returns the row's result, if it has one after these updates."""
+def _outcome(row: _RunningRow, updates: list[Update]) -> Outcome | None:
+    """Returns the row's outcome, if it has one after these updates."""
     for update in updates:
+        if row.task.has_ended(update.index):
+            continue
         if isinstance(update.error, REQUEST_ERRORS):  # the row would meet it again on every run
-            return row.label.failure(update.error)
+            return replace(row.outcome, problem=str(update.error))
         if update.error:  # not the row's fault, so it must not be recorded: the next run tries it again
             raise DeviceError(f"the engine failed, so the job stopped: {update.error}") from update.error
         try:
-            fields = row.task.take(update)
+            answer = row.task.take(update)
         except InvalidInputError as error:
-            return row.label.failure(error)
-        if fields:
-            return row.label.result(fields)
+            return replace(row.outcome, problem=str(error))
+        if answer:
+            return replace(row.outcome, answer=answer)
     return None

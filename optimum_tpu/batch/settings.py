@@ -1,75 +1,124 @@
 """What a job is asked to do, apart from its model and its files."""
 
+import dataclasses
 import hashlib
 import io
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from optimum_tpu.batch.fields import Fields
 from optimum_tpu.batch.parameters import STOP_NAMES, read_parameters, stop_from_text
+from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
+from optimum_tpu.batch.templates import Template
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.parameters import GenerationParameters
 
 FORMATS = ("json", "csv", "unquoted-tsv", "parquet", "text")
+OUTPUT_FORMATS = ("jsonl", "parquet", "openai")
+_NOT_KEYWORDS = ("parameters", "reply", "ignored_fields")
+_NOT_RECORDED = ("output_format", "retry_errors")  # a manifest has a place of its own for the first
+_WITHOUT_EFFECT = {"n": 1, "tool_choice": "none"}
 
 
 @dataclass(frozen=True)
 class Settings:
     column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    id_column: str | None = None
+    keep: tuple[str, ...] = ()
     format: str | None = None
     encoding: str | None = None
+    output_format: str | None = None
     chat: bool = False
     chat_template: str | None = None  # its text
     score: bool = False
     shard: tuple[int, int] = (0, 1)  # the job's index, and the number of shards
+    retry_errors: bool = False
     parameters: GenerationParameters = field(default_factory=GenerationParameters)  # a row's own override them
+    reply: ReplyOptions = field(default_factory=ReplyOptions)  # likewise
+    ignored_fields: frozenset[str] = frozenset()  # which meant nothing to the release that began the job
 
     @classmethod
     def of(cls, **keywords: Any) -> "Settings":
-        """Returns the settings for a job's keywords. Those that are not fields are generation parameters.
+        """Returns the settings for a job's keywords. Those that are not fields are options that a row may have too.
 
         They are read like a table's cells. Manifests record the outcome, so it must stay the same for every keyword.
         """
         own = {name: keywords.pop(name, None) for name in _own_defaults()}
         given = {name: value for name, value in own.items() if value is not None}
+        if isinstance(given.get("keep"), str | list):
+            given["keep"] = (given["keep"],) if isinstance(given["keep"], str) else tuple(given["keep"])
         for name in keywords.keys() & STOP_NAMES:
             keywords[name] = stop_from_text(keywords[name])
-        return cls(**given, parameters=read_parameters(keywords))
+        if keywords.get("json_schema") == "":  # as from a shell variable that is not set
+            raise InvalidInputError("`json_schema` is empty")
+        reply = take_reply_options(keywords)
+        return cls(**given, parameters=read_parameters(keywords), reply=reply)
 
     def __post_init__(self) -> None:
+        self._check_values()
+        self._check_combinations()
+        _ = self.parsed_template
+
+    def _check_values(self) -> None:
         match self.shard:
             case (int(index), int(count)) if 0 <= index < count:
                 pass
             case _:
                 raise InvalidInputError(f"a shard is I of N, with I from 0 to N - 1, not {self.shard!r}")
-        if self.format not in (None, *FORMATS):
-            raise InvalidInputError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        for name, choices in {"format": FORMATS, "output_format": OUTPUT_FORMATS}.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise InvalidInputError(f"{self.encoding!r} is not a text encoding: try cp1252 or utf-8") from None
-        if not isinstance(self.chat_template, str | None):
-            raise InvalidInputError("`chat_template` must be the text of a template")
-        if self.score and (given := list(self.parameters.given())):
+        for name in ("chat_template", "template", "system", "id_column"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InvalidInputError(f"`{name}` must be text")
+        if not (isinstance(self.keep, tuple) and all(isinstance(name, str) for name in self.keep)):
+            raise InvalidInputError("`keep` must be a list of the names of fields")
+
+    def _check_combinations(self) -> None:
+        if self.score and (given := list(self._generation_options())):
             raise InvalidInputError(f"`{given[0]}` has no effect with `score`: remove one of them")
+        if self.template is not None and self.column:
+            raise InvalidInputError("`template` and `column` both say what the prompt is: remove one of them")
+        if self.reply.json_schema and self.parameters.min_new_tokens:
+            raise InvalidInputError("`min_new_tokens` cannot be used with a `json_schema`, which ends the text")
+        if self.output_format == "openai" and (self.score or self.keep):
+            name = "score" if self.score else "keep"
+            raise InvalidInputError(f"OpenAI's lines have no place for `{name}`: choose another output_format")
 
-    def owns(self, position: int) -> bool:
-        """Whether the row at this position is in the job's shard."""
-        index, count = self.shard
-        return position % count == index
+    @cached_property
+    def parsed_template(self) -> Template | None:
+        return None if self.template is None else Template.parse(self.template)
 
-    def owned_rows(self, rows: int) -> int:
-        """Returns how many of the first `rows` rows are in the job's shard."""
-        index, count = self.shard
-        return len(range(index, rows, count))
+    @cached_property
+    def fields(self) -> Fields:
+        in_template = self.parsed_template.names if self.parsed_template else ()
+        return Fields(self.column, in_template, self.id_column, self.keep, self.score, self.ignored_fields)
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether a plain prompt becomes a user's message."""
+        return self.chat or self.system is not None
 
     def given(self) -> dict[str, Any]:
         """Returns what differs from the defaults, so that a new setting leaves older outputs resumable."""
-        own = {name: getattr(self, name) for name, default in _own_defaults().items() if getattr(self, name) != default}
+        defaults = {name: default for name, default in _own_defaults().items() if name not in _NOT_RECORDED}
+        own = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
         if self.chat_template is not None:
             own["chat_template"] = f"sha256:{hashlib.sha256(self.chat_template.encode()).hexdigest()}"
-        return self.parameters.given() | own
+        return self._generation_options() | own
+
+    def _generation_options(self) -> dict[str, Any]:
+        reply = self.reply.given()
+        return self.parameters.given() | {name: x for name, x in reply.items() if x != _WITHOUT_EFFECT.get(name)}
 
 
 def _own_defaults() -> dict[str, Any]:
-    """Returns the default of each setting that is not a generation parameter."""
-    return {setting.name: setting.default for setting in fields(Settings) if setting.name != "parameters"}
+    """Returns the default of each setting that a row cannot have."""
+    return {x.name: x.default for x in dataclasses.fields(Settings) if x.name not in _NOT_KEYWORDS}

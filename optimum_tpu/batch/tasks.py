@@ -1,41 +1,135 @@
-"""One row's work: the request that it makes of the engine, and the result that its updates add up to."""
+"""One row's work: the requests that it makes of the engine, and the answer that their updates add up to."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Protocol
 
-from optimum_tpu.batch.rows import Row
+from optimum_tpu.batch.drafts import Draft, TokenwiseDraft, WholeDraft
+from optimum_tpu.batch.outcomes import Choice, Reply, Score
+from optimum_tpu.batch.readers.inputs import UNKNOWN_END
+from optimum_tpu.batch.replies import ReplyOptions
+from optimum_tpu.batch.rows import Prompt, Row
+from optimum_tpu.batch.scoring import ScoringTask
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.escaping import RenderedText
-from optimum_tpu.text.model import TextModel
+from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.chat.formats import Thinking
+from optimum_tpu.text.chat.reply import ReplyPlan, plan_reply
+from optimum_tpu.text.logprobs import chat_logprobs, completion_logprobs
 from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import Json
-from optimum_tpu.text.stream import Decode, ReplyDecoder, decode_after
+from optimum_tpu.text.stream import Piece
 
 _DEFAULT_SEED = 0
-_MAX_LOSS = 700  # its exponential still fits a float
-_SCORING = GenerationParameters(max_new_tokens=0, prompt_logprobs=True, use_checkpoint_defaults=False)
+_CACHED_PLANS = 32  # most jobs have one, and a grammar takes milliseconds to compile
+_FLAWS = {
+    "length": "the answer was cut by length, so it does not fit the schema: raise --max-new-tokens",
+    "stop": "a stop string cut the answer, so it does not fit the schema",
+}
 
 
 class Task(Protocol):
-    request: Request
-    needs_each_update: bool  # it may end before the engine ends it, so it must see each update at once
+    requests: list[Request]
+    needs_each_update: bool  # it may end a request before the engine does, so it must see each update at once
 
-    def take(self, update: Update) -> Json | None:
-        """Takes the request's next update. Returns the fields of the row's result, as soon as there is one."""
+    def take(self, update: Update) -> Reply | Score | None:
+        """Takes a request's next update. Returns the row's answer, as soon as there is one."""
+
+    def has_ended(self, index: int) -> bool:
+        """Whether it needs no more of this request, though others go on."""
 
 
-def make_task(row: Row, position: int, settings: Settings, model: TextModel) -> Task:
-    if settings.score:
-        return _ScoringTask(row, model)
-    parameters = _row_parameters(row, position, settings)
-    request = model.request(row.prompt, parameters)
-    if parameters.stop:
-        return _GenerationWithStops(request, model.tokenizer.decode, parameters.stop)
-    return _PlainGeneration(request, model.tokenizer.decode)
+@dataclass
+class _GenerationTask:
+    requests: list[Request]
+    drafts: list[Draft]
+    needs_each_update: bool
+    is_chat: bool
+    must_be_whole: bool
+    choices: dict[int, Choice] = field(default_factory=dict)
+
+    def has_ended(self, index: int) -> bool:
+        return index in self.choices
+
+    def take(self, update: Update) -> Reply | None:
+        if choice := self.drafts[update.index].take(update):
+            self.choices[update.index] = choice
+        if len(self.choices) < len(self.requests):
+            return None
+        choices = [self.choices[index] for index in range(len(self.requests))]
+        flaws = (_FLAWS[choice.ending] for choice in choices if self.must_be_whole and choice.ending != "eos")
+        return Reply(len(self.requests[0].prompt), choices, self.is_chat, next(flaws, None))
+
+
+class TaskMaker:
+    """Makes the tasks of one job. Rows that ask for the same form of reply share its grammar."""
+
+    def __init__(self, model: RequestMaker, settings: Settings) -> None:
+        self._model = model
+        self._settings = settings
+        self._speaks_openai = settings.output_format == "openai"
+        self._text_plan = lru_cache(_CACHED_PLANS)(partial(_text_plan, model))
+        self._chat_plan = lru_cache(_CACHED_PLANS)(partial(_chat_plan, model))
+
+    def make(self, row: Row, position: int) -> Task:
+        if self._settings.score:
+            return ScoringTask(row, self._model)
+        options = self._settings.reply.overridden_by(row.reply)
+        prompt, plan = self._prepare(row.prompt, options)
+        parameters = _row_parameters(row, position, self._settings)
+        requests = [
+            self._model.request(
+                prompt, replace(parameters, grammar=plan.grammar, choice=parameters.choice + index * UNKNOWN_END)
+            )
+            for index in range(options.n or 1)
+        ]
+        is_chat = isinstance(row.prompt, Conversation)
+        return _GenerationTask(
+            requests,
+            drafts=[self._draft(request, plan, parameters.stop, is_chat) for request in requests],
+            needs_each_update=bool(parameters.stop),
+            is_chat=is_chat,
+            must_be_whole=options.json_schema is not None,
+        )
+
+    def _prepare(self, prompt: Prompt, options: ReplyOptions) -> tuple[Sequence[int], ReplyPlan]:
+        """Returns the prompt's tokens and the plan of its reply, which is taken apart only if the row needs that."""
+        model = self._model
+        if isinstance(prompt, Conversation) and (options.json_schema or options.asks_for_tools or self._speaks_openai):
+            text = model.render(options.applied_to(prompt))
+            thinking = model.chat_format.reply.after(text).thinking
+            return model.tokenizer.encode_rendered(text), self._chat_plan(options, thinking)
+        if options.asks_for_tools:
+            raise InvalidInputError("`tools` need a conversation: pass --chat, or give `messages`")
+        return model.encode(prompt), self._text_plan(options)
+
+    def _draft(self, request: Request, plan: ReplyPlan, stop: Sequence[str] | None, is_chat: bool) -> Draft:
+        if not stop and request.logprobs is None:
+            return WholeDraft(request, plan)
+        spell = _completion_logprobs if self._speaks_openai and not is_chat else _chat_logprobs
+        return TokenwiseDraft(request, plan, stop, partial(spell, self._model, request.logprobs))
+
+
+def _text_plan(model: RequestMaker, options: ReplyOptions) -> ReplyPlan:
+    schema = options.schema
+    return ReplyPlan(None if schema is None else model.grammars.for_text(schema), model.tokenizer.decode)
+
+
+def _chat_plan(model: RequestMaker, options: ReplyOptions, thinking: Thinking | None) -> ReplyPlan:
+    """Returns the plan for any conversation whose prompt leaves the model's thinking in this state."""
+    format = replace(model.chat_format.reply, thinking=thinking)
+    return plan_reply(model, options.applied_to(Conversation.from_user("")), format, options.schema)
+
+
+def _chat_logprobs(model: RequestMaker, top: int | None, pieces: list[Piece]) -> list[Json]:
+    return chat_logprobs([x.token for x in pieces if x.token and x.finish_reason != "eos"], top, model)
+
+
+def _completion_logprobs(model: RequestMaker, top: int | None, pieces: list[Piece]) -> Json:
+    return completion_logprobs([(x.token, x.offset) for x in pieces if x.token], top, model)
 
 
 def _row_parameters(row: Row, position: int, settings: Settings) -> GenerationParameters:
@@ -48,95 +142,3 @@ def _row_parameters(row: Row, position: int, settings: Settings) -> GenerationPa
         return parameters
     seed = _DEFAULT_SEED if parameters.seed is None else parameters.seed
     return replace(parameters, seed=seed, choice=position)
-
-
-def _generation_result(request: Request, text: str, generated_tokens: int, cut_short: bool) -> Json:
-    return {
-        "text": text,
-        "finish_reason": "length" if cut_short else "stop",
-        "prompt_tokens": len(request.prompt),
-        "completion_tokens": generated_tokens,
-    }
-
-
-class _PlainGeneration:
-    """Only the engine ends it, so its text is decoded once, at the end."""
-
-    needs_each_update = False
-
-    def __init__(self, request: Request, decode: Decode) -> None:
-        self.request = request
-        self._decode = decode
-        self._tokens: list[int] = []
-
-    def take(self, update: Update) -> Json | None:
-        self._tokens += update.tokens
-        if not update.finish:
-            return None
-        ended_with_eos = update.finish == "eos"
-        text_tokens = self._tokens[:-1] if ended_with_eos else self._tokens
-        text = decode_after(self._decode, list(self.request.prompt), text_tokens)
-        return _generation_result(self.request, text, len(self._tokens), cut_short=not ended_with_eos)
-
-
-class _GenerationWithStops:
-    """Its text is decoded as it arrives, so that a stop string ends it at once."""
-
-    needs_each_update = True
-
-    def __init__(self, request: Request, decode: Decode, stop: Sequence[str]) -> None:
-        self.request = request
-        self._decoder = ReplyDecoder(request, decode, stop)
-        self._texts: list[str] = []
-
-    def take(self, update: Update) -> Json | None:
-        pieces = self._decoder.push(update)
-        self._texts += (piece.text for piece in pieces)
-        if not self._decoder.finished:
-            return None
-        cut_short = pieces[-1].finish_reason == "length"
-        return _generation_result(self.request, "".join(self._texts), self._decoder.generated_tokens, cut_short)
-
-
-class _ScoringTask:
-    """Scores the row's completion, or all of its prompt if it has none."""
-
-    needs_each_update = False
-
-    def __init__(self, row: Row, model: TextModel) -> None:
-        completion = row.completion or ""
-        if isinstance(row.prompt, str):
-            text = row.prompt
-            encode: Callable[[str], list[int]] = model.tokenizer.encode
-            tokens = encode(text + completion)
-        else:
-            text = rendered = model.render(replace(row.prompt, add_generation_prompt=bool(completion)))
-            encode = model.tokenizer.encode_rendered
-            tokens = encode(RenderedText(text + completion, rendered.breaks))
-        # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
-        context_length = _common_prefix_length(encode(text), tokens) if row.completion else 0
-        self._first_scored = max(1, context_length)
-        if len(tokens) <= self._first_scored:
-            raise InvalidInputError("there is nothing to score: the first token has no probability, and none follows")
-        self.request = model.request(tokens, _SCORING)
-
-    def take(self, update: Update) -> Json:
-        assert update.prompt
-        logprobs = [token.logprob for token in update.prompt[self._first_scored :] if token.logprob is not None]
-        log_likelihood = sum(logprobs)
-        loss = -log_likelihood / len(logprobs)
-        if math.isnan(loss) or loss >= _MAX_LOSS:  # JSON has neither NaN nor infinity
-            raise InvalidInputError("the perplexity is not finite (float16 can overflow: try bfloat16)")
-        return {
-            "log_likelihood": log_likelihood,
-            "perplexity": math.exp(loss),
-            "prompt_tokens": len(update.prompt),
-            "scored_tokens": len(logprobs),
-        }
-
-
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    for index, (ours, theirs) in enumerate(zip(first, second)):
-        if ours != theirs:
-            return index
-    return min(len(first), len(second))

@@ -1,20 +1,28 @@
-"""Run the prompts of large files into a JSON Lines file. The same command resumes an interrupted job."""
+"""Run the rows of a data set through a model, into JSON Lines or Parquet. The same command resumes a job."""
 
 import argparse
+import os
 import re
+import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
 
 from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, add_template_argument, load_options
+from optimum_tpu.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from optimum_tpu.batch.summary import Entry
 
 BAD_ROWS = 3  # the exit status of a job that is complete, so that a script can tell it from one to run again
 _ERRORS_SHOWN = 20
 _SETTINGS = (
-    "column format encoding chat chat_template score shard stop max_new_tokens temperature top_k top_p seed"
+    "column template system json_schema id_column keep format encoding output_format chat chat_template score shard "
+    "retry_errors stop max_new_tokens temperature top_k top_p seed"
 ).split()
+_FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|json|jinja|j2|tmpl|tpl|template|prompt)", re.IGNORECASE)
 _TERMINAL_REFRESH_SECONDS = 0.2
 _LOG_REFRESH_SECONDS = 30  # a log should not fill up with bars
 
@@ -27,53 +35,83 @@ def _shard(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1, such as 0/4")
 
 
+def _text_or_file(value: str) -> str:
+    """Returns a flag's text, or that of the file which it names. A file that is missing must not become a prompt."""
+    from optimum_tpu.batch.readers.sources import Source
+    from optimum_tpu.batch.storage import Location, cause_of
+
+    if not (_FILE_NAME.fullmatch(value) or os.path.isfile(value)):
+        return value
+    try:
+        location = Location.of(value)
+        with Source(location, location.stamp()).open_text(encoding=None) as file:
+            text = file.read()
+        text.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{value} is not UTF-8: save it as that") from None
+    except (OSError, InvalidInputError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {value}: {cause_of(error)}") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")  # as an editor adds them
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--input", required=True, nargs="+", action="extend", metavar="FILE", help="JSON, Parquet, CSV, TSV or text")
-    add("--output", required=True, metavar="FILE", help="gets a JSON line for each row")
-    add("--column", metavar="NAME", help="the field that holds the prompt (default: prompt or messages)")
+    add = parser.add_argument_group("data", "A path may be a URL, as of gs://, s3:// or hf://datasets/.").add_argument
+    add("--input", required=True, nargs="+", action="extend", metavar="PATH", help="files, folders or patterns")
+    add("--output", required=True, metavar="PATH", help="gets a result for each row")
     add("--format", help="json, csv, unquoted-tsv, parquet or text (default: from the file's name)")
+    add("--output-format", metavar="FORMAT", help="jsonl, parquet or openai (default: from the output's name)")
     add("--encoding", help="of files with no byte-order mark (default: utf-8)")
+    add("--id-column", metavar="NAME", help="the field that becomes the result's id (default: id)")
+    add("--keep", nargs="+", action="extend", metavar="NAME", help="fields to copy to the output")
+    add("--shard", type=_shard, metavar="I/N", help="run the Ith of N shares of the rows; I counts from 0")
+    add("--retry-errors", action="store_true", help="run the output's failed rows again")
+
+    add = parser.add_argument_group("prompts", "In place of a TEXT, the name of a file may be given.").add_argument
+    add("--column", metavar="NAME", help="the field that holds the prompt (default: prompt or messages)")
+    add("--template", type=_text_or_file, metavar="TEXT", help="the prompt, with a row's fields as {name}")
+    add("--system", type=_text_or_file, metavar="TEXT", help="the system prompt; it implies --chat")
+    add("--json-schema", type=_text_or_file, metavar="TEXT", help="a JSON schema that each answer must fit")
     add("--chat", action="store_true", help="put each prompt in the chat template, as a user's message")
     add("--score", action="store_true", help="give log-likelihood and perplexity in place of generated text")
-    add("--shard", type=_shard, metavar="I/N", help="run every Nth row, from row I on; I counts from 0")
-    add("--stop", action="append", metavar="TEXT", help="end a row's text before this; may be repeated")
+    add("--stop", action="append", metavar="STRING", help="end a row's text before this; may be repeated")
     add_reply_arguments(parser)
     add_load_arguments(parser)
     add_template_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from optimum_tpu.batch.readers.inputs import Input
+    from optimum_tpu.batch.readers.files import scan_files
     from optimum_tpu.batch.settings import Settings
 
     options = load_options(args)
     settings = Settings.of(**{name: getattr(args, name) for name in _SETTINGS})
-    inputs = [Input.scan(name, settings) for name in args.input]
+    inputs = scan_files(args.input, settings, args.output)
     # Only now, so that a bad file is refused at once.
     from optimum_tpu.batch.job import Job
     from optimum_tpu.cli.replies import closing_model
 
     with ExitStack() as last_of_all, closing(Job(args.model_id, options, inputs, settings, args.output)) as job:
-        earlier_rows = job.output.rows
         if not job.finished:
             model = job.load_model()
-            last_of_all.enter_context(closing_model(model))  # by then the output is on the disk
-            with closing(job.run(model)) as results:
-                _show_progress(results, earlier_rows, job.total)
-
-    output = job.output
-    summary = f"{output.rows} rows are in {output.path}"
-    if earlier_rows:
-        summary += f", {earlier_rows} from an earlier run"
-    if output.failures:
-        summary += f"; {output.failures} failed and have an `error`"
-    print(summary, file=sys.stderr)
-    return BAD_ROWS if output.failures else 0
+            last_of_all.enter_context(closing_model(model))  # by then the output is stored
+            with _termination_as_interrupt(), closing(job.run(model)) as results:
+                _show_progress(filter(None, map(job.format.entry, results)), job.summary.rows, job.total)
+    print(job.report(), file=sys.stderr)
+    return BAD_ROWS if job.summary.failures else 0
 
 
-def _show_progress(results: Iterable[Mapping[str, Any]], earlier_rows: int, total: int) -> None:
-    """Reads the results to their end, under a progress bar, and prints the first errors."""
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A spot machine is given notice, which is time enough to store the rows that are done."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _show_progress(entries: Iterable["Entry"], earlier_rows: int, total: int | None) -> None:
+    """Reads the entries to their end, under a progress bar, and prints the first errors."""
     from tqdm import tqdm
 
     interval = _TERMINAL_REFRESH_SECONDS if sys.stderr.isatty() else _LOG_REFRESH_SECONDS
@@ -81,12 +119,12 @@ def _show_progress(results: Iterable[Mapping[str, Any]], earlier_rows: int, tota
     tokens = 0
     errors = 0
     with tqdm(total=total, initial=earlier_rows, unit="row", mininterval=interval, miniters=1, smoothing=0) as bar:
-        for result in results:
-            if "error" in result:
+        for entry in entries:
+            if entry.error is not None:
                 errors += 1
                 if errors <= _ERRORS_SHOWN:
-                    bar.write(result["error"], file=sys.stderr)
-            tokens += result.get("completion_tokens") or result.get("scored_tokens", 0)
+                    bar.write(entry.error, file=sys.stderr)
+            tokens += entry.new_tokens
             rate = tokens / (time.monotonic() - started)
             bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             bar.update()

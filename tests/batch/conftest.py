@@ -42,7 +42,7 @@ def command(loads, small_flags, tmp_path, monkeypatch, capsys):
     from optimum_tpu.cli import main
 
     monkeypatch.chdir(tmp_path)
-    return lambda line: (main(["batch", *small_flags, *line.split()]), capsys.readouterr().err)
+    return lambda line, *more: (main(["batch", *small_flags, *line.split(), *more]), capsys.readouterr().err)
 
 
 @pytest.fixture

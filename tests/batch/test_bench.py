@@ -9,5 +9,6 @@ pytestmark = pytest.mark.long
 
 
 def test_throughput_is_reported_beside_the_engines(loads, chat_checkpoint):
-    (result,) = batch.throughput(str(chat_checkpoint), LoadOptions(), rows=4, new_tokens=2, rounds=1)
-    assert result.unit == "tokens/s" and result.value > 0 and result.peers["engine"] > 0
+    free, constrained = batch.measure(str(chat_checkpoint), LoadOptions(), batch.DataSet(4, 2, 2, 2), rounds=1)
+    assert free.unit == "tokens/s" and free.value > 0 and free.peers["engine"] > 0
+    assert constrained.value > 0 and constrained.peers["engine"] == free.peers["engine"]

@@ -3,11 +3,15 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
+from optimum_tpu.batch.outputs.file import OutputFile
+from optimum_tpu.batch.readers import sources
 from tests.models import byte_tokenizer
 
 JOB = "--input in.jsonl --output out.jsonl --max-new-tokens 6 --temperature 1"
@@ -33,7 +37,8 @@ def test_several_files_make_one_output_and_a_bad_row_shows_in_the_status(command
 def test_a_finished_job_loads_no_model(command, loads):
     assert command(JOB)[0] == 0
     before = Path("out.jsonl").read_bytes()
-    assert command(JOB) == (0, "9 rows are in out.jsonl, 9 from an earlier run\n")
+    status, printed = command(JOB)
+    assert status == 0 and printed.startswith("9 rows are in out.jsonl, 9 from an earlier run: 9 done, 0 failed")
     assert len(loads) == 1 and Path("out.jsonl").read_bytes() == before
 
 
@@ -98,7 +103,14 @@ def test_an_input_is_never_written(command, name, link):
     ("line", "cause"),
     [
         ("--input absent.jsonl --output out.jsonl", "cannot read absent.jsonl: No such file"),
-        ("--input . --output out.jsonl", "is a folder"),
+        ("--input *.csv --output out.jsonl", "no file matches"),
+        ("--input /dev/null --output out.jsonl", "is a pipe or a device"),
+        ("--input nowhere://in.jsonl --output out.jsonl", "Protocol not known"),
+        ("--input in.jsonl --output nowhere://bucket/out.jsonl", "Protocol not known"),
+        (f"{JOB} --template {{review}}", "there is no `review` for the template"),
+        (f"{JOB} --id-column key", "there is no `key` for --id-column"),
+        (f"{JOB} --keep prompt stars", "there is no `stars` for --keep"),
+        (f'{JOB} --json-schema {{"type":"strng"}}', "the schema cannot be enforced"),
         ("--input in.jsonl --output .", "not a regular file"),
         ("--input in.jsonl --output in.jsonl/out.jsonl", "cannot write"),
         (f"{JOB} --top-p 7", "`top_p`"),
@@ -133,3 +145,102 @@ def test_a_full_disk_gives_a_clear_error_and_a_resumable_output(command, results
         status, printed = command(JOB)
     assert status == 1 and "No space left on device. Its 2 rows are kept" in printed and output.stat().st_size == 300
     assert command(JOB)[0] == 0 and results(output) == results(Path("whole.jsonl"))
+
+
+def test_texts_come_from_flags_or_from_files_as_editors_save_them(command, results):
+    schema = '{"enum": ["é"]}'
+    command(JOB, "--template", "Né\n{prompt}", "--system", "Be brief.", "--json-schema", schema)
+    Path("template.txt").write_bytes("Né\r\n{prompt}\r\n".encode("utf-16"))
+    Path("rules").write_text("Be brief.\n")
+    Path("schema.json").write_text(schema, "utf-8-sig")
+    status, printed = command(f"{JOB} --template template.txt --system rules --json-schema schema.json")
+    assert status == 0 and "9 from an earlier run" in printed  # so the manifest found them equal
+    assert {result["text"] for result in results(Path("out.jsonl"))} == {'"é"'}
+
+
+def test_a_missing_file_does_not_become_a_prompt(command, capsys):
+    with pytest.raises(SystemExit):
+        command(f"{JOB} --system rules.txt")
+    assert "cannot read rules.txt" in capsys.readouterr().err
+
+
+def test_fields_that_are_not_used_are_named_once(command, caplog):
+    Path("in.csv").write_text("prompt,temprature,stars,system\n" + "a,1,5,Be brief.\n" * 3)
+    assert command("--input in.csv --output out.jsonl --max-new-tokens 1 --keep stars")[0] == 0
+    assert caplog.text.count("not used: 'temprature'.") == caplog.text.count("`system` is not used") == 1
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet", "memory://{}/out.jsonl"])
+def test_the_summary_counts_by_cause_and_failed_rows_run_again(command, tmp_path, output):
+    rows = [
+        {"prompt": "a" * 2000},
+        {"prompt": "a" * 3000},
+        {"prompt": "a", "top_k": "x"},
+        {"prompt": "a", "top_k": "y"},
+    ]
+    rows += [{"prompt": "a", "json_schema": {"const": "a long answer"}}, {"prompt": "ab", "max_tokens": 1}]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = f"--input in.jsonl --output {output.format(tmp_path.name)} --max-new-tokens 4"
+    status, printed = command(job)
+    assert status == 3 and "1 done, 5 failed, 2 cut by length" in printed and "3 in the prompts, 5 generated" in printed
+    assert sorted(re.findall(r"(?m)^ +(\d+)  \S", printed)) == ["1", "2", "2"] and "This run: 6 rows" in printed
+
+    assert "only --retry-errors allows" in command(f"{job} --max-new-tokens 40")[1]
+    status, printed = command(f"{job} --max-new-tokens 40 --retry-errors")
+    assert status == 3 and "1 from an earlier run: 2 done, 4 failed, 1 cut by length" in printed
+    assert "6 from an earlier run: 2 done, 4 failed" in command(job)[1]
+    assert not Path("memory:").exists()
+
+
+def test_openais_lines_resume(command):
+    lines = [{"custom_id": f"0{i}", "method": "POST", "body": {"prompt": "a", "top_p": i}} for i in range(3)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    job = f"{JOB} --output-format openai"
+    command(job)
+    (output := Path("out.jsonl")).write_bytes(output.read_bytes()[:-9])
+    assert "2 from an earlier run: 2 done, 1 failed" in command(job)[1]
+    written = {line["custom_id"]: line for line in map(json.loads, output.read_text().splitlines())}
+    assert sorted(written) == ["00", "01", "02"] and "`top_p`" in written["02"]["error"]["message"]
+    assert "another output format" in command(JOB)[1]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_no_row_comes_from_an_input_that_was_rewritten_during_the_run(command, results, monkeypatch, name):
+    def write(word):
+        """Writes in place, with the same size, and sets the time back."""
+        rows = [{"id": f"{word} {i:03}", "prompt": "a", "parameters": " " * 2000 + "{}"} for i in range(120)]
+        if name.endswith(".parquet"):
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), name, row_group_size=10, compression="none")
+        else:
+            Path(name).write_text("\n".join(map(json.dumps, rows)))
+        os.utime(name, ns=(0, 0))
+
+    write("old")
+    job = f"--input {name} --output out.jsonl --max-new-tokens 1"
+    monkeypatch.setattr(sources, "_BLOCK_BYTES", 1000)
+    with pytest.MonkeyPatch.context() as patch:
+        append = OutputFile.append
+        patch.setattr(OutputFile, "append", lambda self, result: append(self, result) or result["row"] or write("new"))
+        status, printed = command(job)
+    assert status == 1 and "changed while the job ran" in printed and 0 < len(results(Path("out.jsonl"))) < 120
+    write("old")
+    assert command(job)[0] == 0
+    assert [result["id"] for result in results(Path("out.jsonl"))] == [f"old {i:03}" for i in range(120)]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_job_that_version_1_began_goes_on_as_it_began(command, results, output):
+    """It wrote JSON Lines under any name, and knew no `system` or `json_schema`."""
+    rows = [{"prompt": "a", "system": "Be brief.", "json_schema": {"const": 1}}] * 2
+    Path("plain.jsonl").write_text('{"prompt": "a"}\n' * 2)
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command(JOB.replace("in.jsonl", "plain.jsonl") + " --chat --output expected.jsonl")
+    command(f"{JOB} --chat --output new.jsonl")
+    manifest = json.loads(Path("new.jsonl.job").read_text()) | {"version": 1, "output_version": 1}
+    del manifest["output_format"]
+    Path(f"{output}.job").write_text(json.dumps(manifest))
+    Path(output).write_text(Path("expected.jsonl").read_text().splitlines()[0] + "\n")
+
+    assert command(f"{JOB} --chat --output {output}")[0] == 0
+    assert results(Path(output)) == results(Path("expected.jsonl")) != results(Path("new.jsonl"))
+    assert json.loads(Path(f"{output}.job").read_text()) == manifest

@@ -1,9 +1,11 @@
 """Files as people save them are read like clean ones, and a prompt's text is never altered."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -12,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_tpu.batch.readers import json_files
-from optimum_tpu.batch.readers.inputs import Input
+from optimum_tpu.batch.readers.files import scan_files
+from optimum_tpu.batch.readers.inputs import wanted_records
 from optimum_tpu.batch.rows import read_id, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
@@ -35,10 +38,11 @@ def read(tmp_path_factory):
     def read(name, content, **keywords):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         chosen, rows = Settings.of(**keywords), []
-        for position, record in enumerate(Input.scan(folder / name, chosen).records(chosen)):
+        for position, record in wanted_records(scan_files([folder / name], chosen), chosen):
             try:
                 row = read_row(record, chosen)
-                rows.append((read_id(record, position), row.prompt, row.parameters.given()))
+                id = read_id(record, chosen.fields)
+                rows.append((position if id is None else id, row.prompt, row.parameters.given()))
             except InvalidInputError as error:
                 rows.append(f"{record.place}: {error}".removeprefix(f"{folder}/"))
         return rows
@@ -86,6 +90,12 @@ SAVED = {
     "indented-objects.json": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "clean.parquet": parquet(OBJECTS),
     "parquet-with-no-suffix": parquet(OBJECTS),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "packed-with-no-suffix.jsonl": gzip.compress(JSONL.encode(), mtime=0),
+    "joined.jsonl.gz": b"".join(gzip.compress(line.encode(), mtime=0) for line in JSONL.splitlines(keepends=True)),
+    "packed.json.zst": pyarrow.compress(json.dumps(OBJECTS).encode(), "zstd", asbytes=True),
+    "packed.csv.bz2": bz2.compress(CSV.encode("utf-16")),
+    "packed.CSV.XZ": lzma.compress(CSV.encode()),
 }
 
 
@@ -99,6 +109,11 @@ def test_unicode_encodings_are_told_apart(read, encoding):
     for name in ("clean.csv", "clean.jsonl", "indented-array.json"):
         assert read(name, SAVED[name].encode(encoding)) == CLEAN
     assert read("a.txt", "é a\r\nb\r\n".encode(encoding)) == [(0, "é a", {}), (1, "b", {})]
+
+
+def test_a_named_encoding_yields_only_to_a_byte_order_mark(read):
+    assert read("a.txt", "café".encode("utf-8-sig"), encoding="cp1252") == [(0, "café", {})]
+    assert read("a.txt", "一 a".encode("utf-16-le"), encoding="utf-16-le") == [(0, "一 a", {})]
 
 
 def test_another_encoding_is_never_guessed(read):
@@ -185,7 +200,10 @@ REFUSED = {
     "table.txt": ("id\tprompt\n1\ta\n", "--format csv"),
     "lines.txt": ('{"prompt": "a"}\n', "--format json"),
     "unknown.dat": ("a\n", "pass --format"),
-    "packed.jsonl": (gzip.compress(b'"a"'), "gzip"),
+    "cut-short.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot read"),
+    "cut-short.jsonl.zst": (pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)[:-12], "cannot read"),
+    "packed.parquet.gz": (gzip.compress(parquet(OBJECTS)), "cannot read"),
+    "unmarked.txt": ("世界 and more\n".encode("utf-16-le"), "--encoding utf-16-le"),
     "cut-short.parquet": (parquet(OBJECTS)[:-9], "cannot read"),
     "cut-short.txt": ("abc".encode("utf-16")[:-1], "cannot decode"),
 }
@@ -201,7 +219,7 @@ def test_an_ambiguous_or_broken_file_is_refused_with_the_cause(read, name):
 
 def test_a_file_that_changes_under_the_job_stops_it(tmp_path):
     (path := tmp_path / "a.txt").write_text("a\nb\n")
-    records = Input.scan(path, Settings()).records(Settings())
+    records = wanted_records(scan_files([path], Settings()), Settings())
     next(records)
     path.write_text("a\nb\nc\n")
     with pytest.raises(InvalidInputError, match="changed while the job ran"):

@@ -1,5 +1,6 @@
 """The stored formats: an output and its manifest."""
 
+import gzip
 import json
 import random
 import shutil
@@ -8,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from optimum_tpu.batch.fields import Fields
 from optimum_tpu.batch.job import Job
 from optimum_tpu.batch.manifest import Manifest
-from optimum_tpu.batch.output import Output, OutputError
-from optimum_tpu.batch.readers.inputs import Input
+from optimum_tpu.batch.outputs.file import OutputFile
+from optimum_tpu.batch.outputs.lines import JsonLines
+from optimum_tpu.batch.outputs.output import OutputError
+from optimum_tpu.batch.readers.files import scan_files
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
@@ -25,10 +29,14 @@ def path(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def fill(path, rows=range(30)):
-    with closing(Output(path, MANIFEST, [])) as output:
+def opened(path, retry_errors=False):
+    return closing(OutputFile(path, MANIFEST, JsonLines(Fields()), [], retry_errors))
+
+
+def fill(path, rows=range(30), retry_errors=False):
+    with opened(path, retry_errors) as output:
         for row in rows:
-            if not output.done[row]:
+            if not output.progress.has(row):
                 output.append({"row": row, "text": TEXT})
 
 
@@ -58,6 +66,61 @@ def test_a_foreign_line_is_named_and_kept(path, line):
     assert path.read_bytes() == content
 
 
+CONVERSIONS = {
+    **{x: lambda text, x=x: text.encode(x) for x in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")},
+    "cp1252": lambda text: text.encode("cp1252", "replace"),
+    "UTF-16 appended": lambda text: text.encode() + text.encode("utf-16-le"),
+    "carriage returns": lambda text: text.replace("\n", "\r").encode(),
+    "one line": lambda text: text.replace("\n", " ").encode(),
+    "an array": lambda text: f"[{','.join(text.splitlines())}]".encode(),
+    "columns, as pandas writes them": lambda text: b'{"row":{"0":0,"1":1}}',
+    "gzip": lambda text: gzip.compress(text.encode(), mtime=0),
+    "a note at the end": lambda text: text.encode() + b"checked",
+}
+
+
+@pytest.mark.parametrize("retry_errors", [False, True])
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+def test_an_output_that_was_converted_is_refused_and_left_as_it_is(path, conversion, retry_errors):
+    with opened(path) as output:
+        output.append({"row": 9, "error": "bad"})
+    fill(path, range(3))
+    path.write_bytes(content := CONVERSIONS[conversion](path.read_text("utf-8")))
+    with pytest.raises(InvalidInputError, match="is not a result"):
+        fill(path, retry_errors=retry_errors)
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("save", [lambda x: b"\xef\xbb\xbf" + x, lambda x: x.replace(b"\n", b"\r\n"), bytes.rstrip])
+def test_an_output_that_an_editor_saved_loses_nothing(path, save):
+    fill(path, range(3))
+    path.write_bytes(content := save(path.read_bytes()))
+    fill(path)
+    assert path.read_bytes().startswith(content)
+    assert [json.loads(line)["row"] for line in path.read_bytes().splitlines()] == list(range(30))
+
+
+def test_zeros_from_a_power_cut_cost_only_the_lines_that_they_hit(path):
+    fill(path)
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*lines[:3], lines[3][:5], bytes(512), lines[4][5:], *lines[5:]]))
+    fill(path, [])
+    assert path.read_bytes() == b"".join(lines[:3] + lines[5:])
+
+
+def test_failed_rows_are_dropped_through_a_link_and_under_the_lock(path, tmp_path, results):
+    path.symlink_to(target := tmp_path / "target")
+    with opened(path) as output:
+        output.append({"row": 0, "error": "bad"})
+        output.append({"row": 1, "text": TEXT})
+    target.chmod(0o640)
+    with opened(path, retry_errors=True), pytest.raises(OutputError, match="another job is writing"):
+        fill(path)
+    assert (
+        results(target) == [{"row": 1, "text": TEXT}] and path.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+    )
+
+
 def test_a_file_that_no_job_wrote_is_kept(path):
     path.write_text("notes")
     with pytest.raises(InvalidInputError, match="to resume from"):
@@ -66,7 +129,7 @@ def test_a_file_that_no_job_wrote_is_kept(path):
 
 
 def test_two_jobs_cannot_share_an_output(path):
-    with closing(Output(path, MANIFEST, [])), pytest.raises(OutputError, match="another job is writing"):
+    with opened(path), pytest.raises(OutputError, match="another job is writing"):
         fill(path)
 
 
@@ -86,7 +149,7 @@ def version_1(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "version_1", tmp_path / "job"))
     settings = Settings.of(max_new_tokens=4, stop=["."], shard=(0, 2))
     options = LoadOptions(dtype="float32")
-    return lambda: closing(Job("model", options, [Input.scan("prompts.csv", settings)], settings, "out.jsonl"))
+    return lambda: closing(Job("model", options, scan_files(["prompts.csv"], settings), settings, "out.jsonl"))
 
 
 def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
@@ -94,7 +157,7 @@ def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
     from optimum_tpu.text.tokenizer import Tokenizer
 
     with version_1() as job:
-        assert (job.total, job.output.rows, job.output.failures) == (4, 2, 1)
+        assert (job.total, job.summary.rows, job.summary.failures) == (4, 2, 1)
         added = list(job.run(TextModel(batch_model._loaded, Tokenizer(batch_tokenizer))))
     assert sorted(result["id"] for result in added) == ["e", "g"]
     written = results(Path("out.jsonl"))
@@ -105,8 +168,9 @@ def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2, "model": None}, "version 2.*upgrade"),
-        ({"output_version": 2}, "upgrade"),
+        ({"version": 3, "model": None}, "version 3.*upgrade"),
+        ({"output_version": 3}, "upgrade"),
+        ({"output_format": "avro"}, "upgrade"),
         ({"model": 1}, "damaged"),
     ],
 )

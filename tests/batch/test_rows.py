@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from optimum_tpu.batch.fields import Fields
+from optimum_tpu.batch.outcomes import Outcome
+from optimum_tpu.batch.outputs.lines import JsonLines
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.rows import Row, read_id, read_row
 from optimum_tpu.batch.settings import Settings
@@ -23,7 +26,7 @@ def read(fields, **settings):
     ("fields", "parameters"),
     [
         ({"Max New Tokens": "12.0", "top-p": " 0,9 ", "top_k": " "}, {"max_new_tokens": 12, "top_p": 0.9}),
-        ({"max_tokens": 3, "n": 1, "answer": 42}, {"max_new_tokens": 3}),
+        ({"max_tokens": 3, "best_of": 1, "answer": 42}, {"max_new_tokens": 3}),
         ({"seed": str(2**63 - 1), "do_sample": "TRUE"}, {"seed": 2**63 - 1, "do_sample": True}),
         ({"stop": "\n"}, {"stop": ("\n",)}),
         ({"stop": "[1]"}, {"stop": ("[1]",)}),
@@ -41,7 +44,7 @@ def test_an_openai_line_is_a_row():
     parts = [{"role": "user", "content": [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]}]
     body = {"model": "any", "messages": parts, "max_completion_tokens": 5, "stop": None, "stream": False}
     line = {"custom_id": "request-1", "method": "POST", "url": "/v1/chat/completions", "body": body}
-    assert read_id(Record("", line), 7) == "request-1"
+    assert read_id(Record("", line), Fields()) == "request-1"
     assert read(line) == Row(CONVERSATION, GenerationParameters(max_new_tokens=5))
     assert read(line | {"url": "/v1/completions", "body": {"prompt": "a"}}) == Row("a")
 
@@ -54,7 +57,8 @@ def test_a_conversation_can_come_from_a_cell_a_column_or_the_chat_setting():
 
 def test_an_id_keeps_its_type_and_defaults_to_the_position():
     values = [{"id": "007"}, {"ID": 0}, {"id": ""}, {"id": float("nan")}, "a", None]
-    assert [read_id(Record("", value), 9) for value in values] == ["007", 0, 9, "nan", 9, 9]
+    outcomes = [Outcome(9, "", read_id(Record("", value), Fields()), {}) for value in values]
+    assert [JsonLines(Fields()).result(outcome)["id"] for outcome in outcomes] == ["007", 0, 9, "nan", 9, 9]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,18 @@ def test_an_id_keeps_its_type_and_defaults_to_the_position():
         ({"prompt": "a", "temperature": "1,000"}, "`temperature` must be a number"),
         ({"prompt": "a", "top_p": 2}, "`top_p` must be between"),
         ({"prompt": "a", "top_k": True}, "`top_k`"),
-        ({"prompt": "a", "n": 2}, "`n` is not supported"),
+        ({"prompt": "a", "best_of": 2}, "`best_of` is not supported"),
+        ({"prompt": "a", "n": 0}, "`n` must be 1 to 128"),
+        ({"prompt": "a", "logprobs": 21}, "`logprobs` must be true, false, or 0 to 20"),
+        ({"prompt": "a", "json_schema": {"label": "positive"}}, "`json_schema` must be a JSON schema"),
+        ({"prompt": "a", "json_schema": "{'type': 'string'}"}, "`json_schema` must be a JSON schema"),
+        ({"prompt": "a", "json_schema": {}, "response_format": {"type": "json_object"}}, "contradicts"),
+        ({"prompt": "a", "response_format": {"type": "regex"}}, "`response_format` must be"),
+        ({"prompt": "a", "tools": [{"type": "web_search"}]}, "`tools` must be a list of functions"),
+        ({"prompt": "a", "tool_choice": 3}, "`tool_choice` must be"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "`tool_calls`"),
+        ({"messages": HELLO, "system": 3}, "`system` must be text"),
+        ({"messages": [{"role": "system", "content": "a"}, *HELLO], "system": "b"}, "both a `system`"),
         ({"prompt": "a", "parameters": {"temprature": 1}}, "`temprature` is not supported"),
         ({"custom_id": "a", "body": {"prompt": "a", "suffix": "b"}}, "`suffix` is not supported"),
         ({"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}, "`url`"),
@@ -100,7 +115,23 @@ def test_settings_are_recorded_as_in_version_1_of_the_manifest(keywords, recorde
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"shard": (2, 2)}, {"format": "xml"}, {"encoding": "hex"}, {"score": True, "seed": 1}, {"beams": 2}]
+    "keywords",
+    [
+        {"shard": (2, 2)},
+        {"format": "xml"},
+        {"encoding": "hex"},
+        {"score": True, "seed": 1},
+        {"beams": 2},
+        {"output_format": "csv"},
+        {"keep": 3},
+        {"keep": ["a"], "output_format": "openai"},
+        {"system": 3},
+        {"json_schema": ""},
+        {"json_schema": {}, "score": True},
+        {"json_schema": {}, "min_new_tokens": 2},
+        {"template": "{a}", "column": "a"},
+        *({"template": text} for text in ["", "no field", "{a", "a}", "{}", "{a!r}", '{a} as {"label": 1}']),
+    ],
 )
 def test_a_bad_setting_is_named(keywords):
     with pytest.raises(InvalidInputError, match=next(iter(keywords))):

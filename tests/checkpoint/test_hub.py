@@ -15,7 +15,7 @@ import pytest
 import transformers
 
 from optimum_tpu import AutoModelForCausalLM, CheckpointError, pipeline
-from optimum_tpu.batch.job import run_batch
+from optimum_tpu.batch import run_batch
 from optimum_tpu.cli import main
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server import launch

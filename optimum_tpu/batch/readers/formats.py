@@ -1,17 +1,17 @@
-"""Tells an input file's format, and reads the file in it."""
+"""Tells an input file's format, and reads a file of text in it."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Generator
+from pathlib import PurePath
 
-from optimum_tpu.batch.fields import names_a_prompt
-from optimum_tpu.batch.parameters import from_json
-from optimum_tpu.batch.readers.decoding import open_text
+from optimum_tpu.batch.readers import parquet
 from optimum_tpu.batch.readers.json_files import read_json
-from optimum_tpu.batch.readers.parquet import read_parquet
 from optimum_tpu.batch.readers.records import Record
+from optimum_tpu.batch.readers.sources import COMPRESSED_SUFFIXES, Source
 from optimum_tpu.batch.readers.tables import find_headers, read_table
 from optimum_tpu.batch.readers.text_files import read_text
 from optimum_tpu.batch.settings import FORMATS, Settings
+from optimum_tpu.batch.storage import Location
+from optimum_tpu.batch.values import from_json
 from optimum_tpu.errors import InvalidInputError
 
 _SUFFIXES = {
@@ -23,56 +23,67 @@ _SUFFIXES = {
     ".parquet": "parquet",
     ".txt": "text",
 }
-_PARQUET_MAGIC = b"PAR1"
 # What a file is that begins with these bytes, and what to do about it.
 _UNREADABLE = {
-    b"\x1f\x8b": "compressed with gzip: unpack it",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
     b"PK\x03\x04": "a workbook or a zip archive: save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook: save it as CSV",
 }
-_MAGIC_BYTES = 4
 
 
-def detect_format(path: Path, settings: Settings) -> str:
-    """Returns one of `FORMATS`: the job's own, or the one that the file's name tells."""
-    with path.open("rb") as file:
-        head = file.read(_MAGIC_BYTES)
+def named_format(location: Location) -> str | None:
+    """Returns the format that a file's name tells, if it tells one."""
+    name = PurePath(location.path.lower())
+    if name.suffix in COMPRESSED_SUFFIXES:
+        name = name.with_suffix("")
+    return _SUFFIXES.get(name.suffix)
+
+
+def detect_format(source: Source, settings: Settings) -> str:
+    """Returns one of `FORMATS`: the job's own, or the one that the file's beginning or its name tells."""
+    location = source.location
+    with source.open(glance=True) as file:
+        head = file.peek()
     for magic, description in _UNREADABLE.items():
         if head.startswith(magic):
-            raise InvalidInputError(f"{path} is {description}")
+            raise InvalidInputError(f"{location} is {description}")
     if settings.format:
         return settings.format
-    if head == _PARQUET_MAGIC:
+    if head.startswith(parquet.MAGIC):
         return "parquet"
-    format = _SUFFIXES.get(path.suffix.lower())
+    format = named_format(location)
     if format is None:
-        raise InvalidInputError(f"the name of {path} does not tell its format: pass --format {'|'.join(FORMATS)}")
-    if format == "text" and (other := _apparent_format(path, settings)):
-        raise InvalidInputError(
-            f"{path} begins like {other.upper()}: pass --format {other}, or --format text if each line is a prompt"
-        )
+        raise InvalidInputError(f"the name of {location} does not tell its format: pass --format {'|'.join(FORMATS)}")
+    if format == "text":
+        _check_is_plain_text(source, settings)
     return format
 
 
-def read_records(path: Path, format: str, settings: Settings) -> Iterator[Record]:
-    if format == "parquet":
-        yield from read_parquet(path, settings.column)
-        return
-    with open_text(path, settings.encoding) as file:
+def read_records(
+    source: Source, format: str, settings: Settings, glance: bool = False
+) -> Generator[Record, None, None]:
+    """Yields the records of a file in any format but Parquet."""
+    name = source.location.name
+    with source.open_text(settings.encoding, glance) as file:
         if format == "json":
-            yield from read_json(file, str(path))
+            yield from read_json(file, name)
         elif format == "text":
-            yield from read_text(file, str(path))
+            yield from read_text(file, name)
         else:
-            yield from read_table(file, str(path), settings.column, quoted=format == "csv")
+            yield from read_table(file, name, settings.fields, quoted=format == "csv")
 
 
-def _apparent_format(path: Path, settings: Settings) -> str | None:
-    """Returns the other format that a .txt file begins like. Excel saves tables so, and Notepad any file."""
-    with open_text(path, settings.encoding) as file:
+def _check_is_plain_text(source: Source, settings: Settings) -> None:
+    """Refuses a .txt file that begins like another format. Excel saves tables so, and Notepad any file."""
+    with source.open_text(settings.encoding, glance=True) as file:
         first_line = next((line for line in file if line.strip()), "")
+    if "\0" in first_line and settings.encoding is None:
+        raise InvalidInputError(f"{source.location} has zero bytes: name its encoding, as in --encoding utf-16-le")
     value = from_json(first_line)
-    if first_line.strip() == "[" or (isinstance(value, dict) and names_a_prompt(value, settings.column)):
-        return "json"
-    return "csv" if find_headers([first_line], settings.column) else None
+    if first_line.strip() == "[" or (isinstance(value, dict) and settings.fields.has_prompt(value)):
+        other = "json"
+    elif find_headers([first_line], settings.fields):
+        other = "csv"
+    else:
+        return
+    way_out = f"pass --format {other}, or --format text if each line is a prompt"
+    raise InvalidInputError(f"{source.location} begins like {other.upper()}: {way_out}")

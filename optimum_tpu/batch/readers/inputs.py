@@ -1,94 +1,86 @@
-"""A job's input files: checked and counted once before the model loads, then streamed."""
+"""What a job needs of an input, and the rows that it takes from several."""
 
-import hashlib
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
+from typing import Any, Protocol
 
-import pyarrow
-
-from optimum_tpu.batch.fields import no_prompt_message
-from optimum_tpu.batch.readers.formats import detect_format, read_records
+from optimum_tpu.batch.readers.columns import Columns
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.errors import InvalidInputError
+
+UNKNOWN_END = 2**32  # no job has as many rows
+_ROWS_AHEAD = 2048  # seconds of work for a device, in which the next can be fetched
+IsWanted = Callable[[range], bool]  # whether any of these rows is
 
 
-@dataclass(frozen=True)
-class _Stamp:
-    """What changes when a file is written."""
+class Input(Protocol):
+    @property
+    def rows(self) -> int | None:
+        """The number of rows, if it is known before they are read."""
 
-    size: int
-    modified_ns: int
+    @property
+    def columns(self) -> Columns: ...
 
-    @classmethod
-    def of(cls, path: Path) -> "_Stamp":
-        status = path.stat()
-        return cls(status.st_size, status.st_mtime_ns)
+    @property
+    def format(self) -> str: ...
 
+    @property
+    def is_remote(self) -> bool: ...
 
-@dataclass(frozen=True)
-class Input:
-    path: Path
-    format: str
-    rows: int
-    sha256: str
-    stamp: _Stamp
+    def description(self) -> dict[str, Any]:
+        """Returns what tells it from other inputs, for a manifest."""
 
-    @classmethod
-    def scan(cls, name: str | os.PathLike, settings: Settings) -> "Input":
-        """Reads a whole file, so that a fault that would stop the job is met now and not hours into it."""
-        path = Path(name)
-        with _explained(path):
-            stamp = _Stamp.of(path)
-            if not path.is_file():
-                raise InvalidInputError(f"{path} is a folder or a pipe: name files, which can be read again to resume")
-            format = detect_format(path, settings)
-            rows = _count_rows(read_records(path, format, settings), path, settings.column)
-            with path.open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(path, format, rows, sha256, stamp)
-
-    def records(self, settings: Settings) -> Iterator[Record]:
-        """Yields the records that were counted. Raises if the file has changed since."""
-        with _explained(self.path):
-            self._check_unchanged()
-            yield from islice(read_records(self.path, self.format, settings), self.rows)
-            self._check_unchanged()
-
-    def _check_unchanged(self) -> None:
-        if _Stamp.of(self.path) != self.stamp:
-            raise InvalidInputError(f"{self.path} changed while the job ran: put it back, or start a new output")
+    def records(self, settings: Settings, is_wanted: IsWanted) -> Iterator[tuple[int, Record]]:
+        """Yields the records with their indices. If it knows its `rows`, it may leave out those not wanted."""
 
 
-def _count_rows(records: Iterable[Record], path: Path, column: str | None) -> int:
-    """Returns the number of records, or refuses a file in which none has a prompt."""
-    count = 0
-    first = None
-    any_has_prompt = False
-    for record in records:
-        count += 1
-        first = first or record
-        any_has_prompt = any_has_prompt or record.has_prompt(column)
-    if first is None:
-        raise InvalidInputError(f"{path} has no rows")
-    if not any_has_prompt:
-        found = first.value if isinstance(first.value, Mapping) else ()
-        cause = first.problem or no_prompt_message(column, found)
-        raise InvalidInputError(f"no row has a prompt. {first.place}: {cause}")
-    return count
+def total_rows(inputs: Sequence[Input]) -> int | None:
+    counts = [input.rows for input in inputs]
+    return None if None in counts else sum(filter(None, counts))
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    """Turns a failure to read the file into an error that names it."""
-    try:
-        yield
-    except UnicodeError as error:
-        raise InvalidInputError(f"cannot decode {path} ({error}): save it as UTF-8, or pass --encoding") from error
-    except (OSError, pyarrow.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InvalidInputError(f"cannot read {path}: {cause}") from error
+def shard_positions(inputs: Sequence[Input], shard: tuple[int, int]) -> range:
+    """Returns the positions of a shard's rows. Remote Parquet is cut in stretches, so that no shard fetches it all."""
+    index, count = shard
+    total = total_rows(inputs)
+    if total is None:
+        return range(index, UNKNOWN_END, count)
+    if all(input.is_remote and input.format == "parquet" for input in inputs):
+        return range(total * index // count, total * (index + 1) // count)
+    return range(index, total, count)
+
+
+def wanted_records(
+    inputs: Sequence[Input], settings: Settings, is_done: Callable[[int], bool] = lambda _: False
+) -> Iterator[tuple[int, Record]]:
+    """Yields the records of the job's shard that are not done, each with its position among all the inputs."""
+    owned = shard_positions(inputs, settings.shard)
+    start = 0
+
+    def is_wanted(position: int) -> bool:
+        return position in owned and not is_done(position)
+
+    def has_wanted(indices: range) -> bool:
+        positions = range(max(owned.start, start + indices.start), min(owned.stop, start + indices.stop))
+        return any(map(is_wanted, positions))
+
+    for input in inputs:
+        index = -1
+        if input.rows is None or has_wanted(range(input.rows)):
+            for index, record in input.records(settings, has_wanted):
+                if is_wanted(start + index):
+                    yield start + index, record
+        start += index + 1 if input.rows is None else input.rows
+
+
+def read_ahead(records: Iterator[tuple[int, Record]], inputs: Sequence[Input]) -> Iterator[tuple[int, Record]]:
+    """Yields the same records. If they come from a store, a thread fetches the next while these are used."""
+    if not any(input.is_remote for input in inputs):
+        yield from records
+        return
+    with ThreadPoolExecutor(1, "optimum-tpu fetcher") as fetcher:
+        fetching = fetcher.submit(list, islice(records, _ROWS_AHEAD))
+        while fetched := fetching.result():
+            fetching = fetcher.submit(list, islice(records, _ROWS_AHEAD))
+            yield from fetched

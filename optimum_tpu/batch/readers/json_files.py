@@ -1,8 +1,10 @@
 """Reads JSON Lines, or a JSON array of any size."""
 
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, TextIO
 
 from optimum_tpu.batch.readers.decoding import decoding_problem
@@ -19,15 +21,15 @@ _NUMBER_LOOKAHEAD = len("e+")  # what may follow a number's first digits and not
 
 
 def read_json(file: TextIO, name: str) -> Iterator[Record]:
-    head = file.read(_CHUNK).lstrip()
-    file.seek(0)
-    if _NOT_JSON_LINES.match(head):
-        return _read_values(_JsonStream(file, name))
-    return _read_lines(file, name)
+    head = file.read(_CHUNK)  # a compressed file cannot be wound back
+    if _NOT_JSON_LINES.match(head.lstrip()):
+        return _read_values(_JsonStream(head, file, name))
+    first_lines = io.StringIO(head + file.readline(), newline="")
+    return _read_lines(chain(first_lines, file), name)
 
 
-def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
-    for number, raw_line in enumerate(file, 1):
+def _read_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
+    for number, raw_line in enumerate(lines, 1):
         line = raw_line.lstrip("\ufeff").strip()  # joined files have a byte-order mark at each joint
         if not line:
             continue
@@ -49,10 +51,10 @@ def _cause(error: Exception) -> str:
 class _JsonStream:
     """A window on a file of JSON values, which the standard library can only parse whole."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, head: str, file: TextIO, name: str) -> None:
         self._file = file
         self._name = name
-        self._window = ""
+        self._window = head
         self._position = 0  # in the window
         self._line = 1
 

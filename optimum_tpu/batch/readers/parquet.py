@@ -1,26 +1,35 @@
-"""Reads Parquet, a few rows at a time and only the columns that a job uses."""
+"""Reads Parquet, a few rows at a time, and only the row groups and columns that a job needs."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import pyarrow.parquet
 
-from optimum_tpu.batch.fields import canonical, names_a_prompt, no_prompt_message, used_names
+from optimum_tpu.batch.fields import Fields
 from optimum_tpu.batch.readers.records import Record
-from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.batch.readers.sources import Source
 
-_BUFFER_BYTES = 2**20
+MAGIC = b"PAR1"
 _ROWS_AT_ONCE = 256
 
 
-def read_parquet(path: Path, column: str | None) -> Iterator[Record]:
+def read_footer(source: Source) -> tuple[pyarrow.Schema, int]:
+    """Returns the file's schema, and its number of rows."""
+    with source.open_ranges() as content, pyarrow.parquet.ParquetFile(content) as file:
+        return file.schema_arrow, file.metadata.num_rows
+
+
+def read_parquet(source: Source, fields: Fields, is_wanted: Callable[[range], bool]) -> Iterator[tuple[int, Record]]:
+    """Yields the rows of each row group that `is_wanted`, with their indices in the file."""
     # By default pyarrow holds a whole row group, and that can be the whole file.
-    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
-        names = file.schema_arrow.names
-        if not names_a_prompt(names, column):
-            raise InvalidInputError(f"{path}: {no_prompt_message(column, names)}")
-        used = [name for name in names if canonical(name) in used_names(column)]
-        batches = file.iter_batches(_ROWS_AT_ONCE, columns=used, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield Record(f"{path}, row {number}", row, from_table=True)
+    options = {"pre_buffer": False, "buffer_size": source.block_size}
+    with source.open_ranges() as content, pyarrow.parquet.ParquetFile(content, **options) as file:
+        columns = fields.used(file.schema_arrow.names)
+        indices = range(0)
+        for group in range(file.num_row_groups):
+            indices = range(indices.stop, indices.stop + file.metadata.row_group(group).num_rows)
+            if not is_wanted(indices):
+                continue
+            batches = file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for index, row in zip(indices, rows, strict=True):
+                yield index, Record(f"{source.location}, row {index + 1}", row, from_table=True, is_padded=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_tpu.batch.fields import names_a_prompt
+from optimum_tpu.batch.fields import Fields
 
 
 @dataclass(frozen=True)
@@ -13,8 +13,9 @@ class Record:
     value: Any = None  # a mapping of fields, or a bare prompt
     problem: str | None = None  # why it could not be read
     from_table: bool = False  # a column has one type, so a cell may spell a list as JSON
+    is_padded: bool = False  # an object has every key that any in its column has, with None for those that it lacks
 
-    def has_prompt(self, column: str | None) -> bool:
+    def has_prompt(self, fields: Fields) -> bool:
         if isinstance(self.value, Mapping):
-            return names_a_prompt(self.value, column)
-        return isinstance(self.value, str)
+            return fields.has_prompt(self.value)
+        return isinstance(self.value, str) and fields.has_prompt(fields.prompt[:1])

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
-from optimum_tpu.batch.fields import canonical, no_prompt_message, prompt_names, used_names
+from optimum_tpu.batch.fields import Fields, canonical
 from optimum_tpu.batch.readers.decoding import decoding_problem
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.errors import InvalidInputError
@@ -47,10 +47,10 @@ class Header:
         return self.width > 1 and [cell.lstrip("\ufeff") for cell in cells] == self.cells
 
 
-def find_headers(lines: Iterable[str], column: str | None, separators: str = _SEPARATORS) -> list[Header]:
+def find_headers(lines: Iterable[str], fields: Fields, separators: str = _SEPARATORS) -> list[Header]:
     """Returns each row that names the prompt's column: the earliest first, and then the one with the most cells."""
     head = list(islice(lines, _HEAD_LINES))
-    wanted = prompt_names(column)
+    wanted = fields.prompt
     headers = []
     for separator in separators:
         reader = csv.reader(head, delimiter=separator)
@@ -62,15 +62,15 @@ def find_headers(lines: Iterable[str], column: str | None, separators: str = _SE
     return sorted(headers, key=lambda header: (header.line, -len(header.cells)))
 
 
-def read_table(file: TextIO, name: str, column: str | None, quoted: bool = True) -> Iterator[Record]:
+def read_table(file: TextIO, name: str, fields: Fields, quoted: bool = True) -> Iterator[Record]:
     """Yields the rows below the header. Unless the table is `quoted`, it has tabs and a quote is plain text."""
     csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_FIELD))
-    header = _choose_header(file, name, column, _SEPARATORS if quoted else "\t")
-    _check_unique_names(header, name, column)
+    head = list(islice(file, _HEAD_LINES))
+    header = _choose_header(head, name, fields, _SEPARATORS if quoted else "\t")
+    _check_unique_names(header, name, fields)
     names = header.names
-    file.seek(0)
     reader = csv.reader(
-        islice(file, header.line, None),
+        chain(head[header.line :], file),
         delimiter=header.separator if len(names) > 1 else _NO_SEPARATOR,
         skipinitialspace=header.has_space_after_separators,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
@@ -98,12 +98,11 @@ def _has_text(texts: Iterable[str]) -> bool:
     return any(text.strip() for text in texts)
 
 
-def _choose_header(file: TextIO, name: str, column: str | None, separators: str) -> Header:
+def _choose_header(head: list[str], name: str, fields: Fields, separators: str) -> Header:
     """Returns the table's header, or refuses a table in which it is not clear."""
-    head = list(islice(file, _HEAD_LINES))
-    headers = find_headers(head, column, separators)
+    headers = find_headers(head, fields, separators)
     if not headers:
-        raise _no_header_error(head, name, column, separators)
+        raise _no_header_error(head, name, fields, separators)
     header = headers[0]
     wider = next((other for other in headers if other.width > 1), None)
     if header.width == 1 and wider:
@@ -116,12 +115,12 @@ def _choose_header(file: TextIO, name: str, column: str | None, separators: str)
     return header
 
 
-def _no_header_error(head: list[str], name: str, column: str | None, separators: str) -> InvalidInputError:
+def _no_header_error(head: list[str], name: str, fields: Fields, separators: str) -> InvalidInputError:
     first_line = next((line.strip() for line in head if line.strip()), None)
     if first_line is None:
         return InvalidInputError(f"{name} has no rows")
     likeliest_separator = max(separators, key=first_line.count)
-    no_prompt = no_prompt_message(column, first_line.split(likeliest_separator))
+    no_prompt = fields.no_prompt_message(first_line.split(likeliest_separator))
     cause = decoding_problem(first_line) or f"{no_prompt}, and --format text reads a prompt from each line"
     return InvalidInputError(f"{name}: no header was found in the first {_HEAD_LINES} lines: {cause}")
 
@@ -131,10 +130,10 @@ def _warn_of_title(name: str, line: int) -> None:
     logger.warning(f"{name}: line {line} is the header, so the lines above it are skipped.")
 
 
-def _check_unique_names(header: Header, name: str, column: str | None) -> None:
+def _check_unique_names(header: Header, name: str, fields: Fields) -> None:
     names = [canonical(spelling) for spelling in header.names]
-    for field in names:
-        if field in used_names(column) and names.count(field) > 1:
+    for field in map(canonical, fields.used(header.names)):
+        if names.count(field) > 1:
             raise InvalidInputError(f"{name}, line {header.line}: two columns are named `{field}`: rename one")
 
 

@@ -15,6 +15,10 @@ from optimum_tpu.graph.capture import skeleton
 
 _SPACE = "Ġ"  # as a byte-level vocabulary spells it
 _END = "<|end|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 _RANDOM_VALUES = 1_000_003  # a prime, so that no two rows of a matrix are equal when they repeat
 
 
@@ -27,7 +31,7 @@ def made_up_tokenizer(vocab_size: int) -> Any:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [(word[:-1], word[-1]) for word in merged]))
     backend.pre_tokenizer = ByteLevel()
     backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE)
 
 
 def write_checkpoint(config: Any, folder: Path) -> None:

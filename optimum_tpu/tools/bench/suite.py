@@ -8,7 +8,7 @@ from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.loading.blueprint import choose_dtype
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
-from optimum_tpu.tools.bench import batch, formats, host, loading, long, startup, stock_xla
+from optimum_tpu.tools.bench import batch, batch_memory, formats, host, loading, long, startup, stock_xla
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
@@ -60,9 +60,9 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
         yield from host.measure()
     if "batch" in workloads:
         with subject.checkpoint() as model_id:
-            yield from batch.throughput(model_id, options)
+            yield from batch.measure(model_id, options, batch.data_set_for(runtime.platform))
     if "batch-memory" in workloads:
-        yield from batch.peak_memory()
+        yield from batch_memory.measure()
 
 
 def _profiler(runtime: Runtime) -> Profiler:

@@ -1,0 +1,61 @@
+"""The task of a row whose text is scored."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from optimum_tpu.batch.outcomes import Score
+from optimum_tpu.batch.rows import Row
+from optimum_tpu.engine.request import Update
+from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.escaping import FilledText, RenderedText
+from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.requests import RequestMaker
+
+_MAX_LOSS = 700  # its exponential still fits a float
+_SCORING = GenerationParameters(max_new_tokens=0, prompt_logprobs=True, use_checkpoint_defaults=False)
+
+
+class ScoringTask:
+    """Scores the row's completion, or all of its prompt if it has none."""
+
+    needs_each_update = False
+
+    def __init__(self, row: Row, model: RequestMaker) -> None:
+        completion = row.completion or ""
+        if isinstance(row.prompt, Conversation):
+            text = model.render(replace(row.prompt, add_generation_prompt=bool(completion)))
+        elif isinstance(row.prompt, FilledText):
+            text = model.chat_format.escaper.join(row.prompt)
+        else:
+            text = RenderedText(row.prompt)
+        whole = RenderedText(text + completion, text.breaks)
+        model.check_length(whole)
+        encode = model.tokenizer.encode_rendered if isinstance(row.prompt, Conversation) else model.tokenizer.encode
+        tokens = encode(whole)
+        # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
+        context_length = _common_prefix_length(encode(text), tokens) if completion else 0
+        self._first_scored = max(1, context_length)
+        if len(tokens) <= self._first_scored:
+            raise InvalidInputError("there is nothing to score: the first token has no probability, and none follows")
+        self.requests = [model.request(tokens, _SCORING)]
+
+    def has_ended(self, index: int) -> bool:
+        return False
+
+    def take(self, update: Update) -> Score:
+        assert update.prompt
+        logprobs = [token.logprob for token in update.prompt[self._first_scored :] if token.logprob is not None]
+        log_likelihood = sum(logprobs)
+        loss = -log_likelihood / len(logprobs)
+        if math.isnan(loss) or loss >= _MAX_LOSS:  # JSON has neither NaN nor infinity
+            raise InvalidInputError("the perplexity is not finite (float16 can overflow: try bfloat16)")
+        return Score(log_likelihood, math.exp(loss), len(update.prompt), len(logprobs))
+
+
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (ours, theirs) in enumerate(zip(first, second)):
+        if ours != theirs:
+            return index
+    return min(len(first), len(second))
