@@ -5,13 +5,13 @@ import logging
 import threading
 import time
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 from optimum_tpu.engine import warm_up
-from optimum_tpu.engine.request import NO_TOKEN, Finish, Listener, NoTokenError, Request, Update
+from optimum_tpu.engine.request import NO_TOKEN, Constraint, Finish, Listener, NoTokenError, Request, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Executor, Masks, Step, StepResult
@@ -69,6 +69,15 @@ def _is_another_choice(request: Request, other: Request) -> bool:
         and request.max_new_tokens == other.max_new_tokens
         and request.sampling.logit_bias == other.sampling.logit_bias
     )
+
+
+def _prepare_together(constraints: Iterable[Constraint | None]) -> None:
+    by_class: defaultdict[type, list[Constraint | None]] = defaultdict(list)
+    for constraint in constraints:
+        by_class[type(constraint)].append(constraint)
+    for kind, alike in by_class.items():
+        if prepare_all := getattr(kind, "prepare_all", None):
+            prepare_all(alike)
 
 
 class Engine:
@@ -235,6 +244,7 @@ class Engine:
         return running
 
     def _masks(self, sequences: list[Sequence]) -> Masks:
+        _prepare_together(sequence.request.constraint for sequence in sequences if not sequence.ended)
         masks = {}
         for sequence in sequences:
             constraint = sequence.request.constraint

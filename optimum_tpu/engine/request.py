@@ -69,6 +69,7 @@ class Constraint(Protocol):
     """Limits one request's tokens, as a grammar does.
 
     The engine's thread calls it between two steps, so each step has a launch of its own while the request runs.
+    A class that can find many masks faster together has a static `prepare_all(constraints)`, which is called first.
     """
 
     def allowed(self) -> np.ndarray | None:

@@ -2,11 +2,14 @@
 
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, hf
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fill_next_token_bitmask_par
+from transformers import PreTrainedTokenizerFast
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.lark import Lark
@@ -15,6 +18,7 @@ from optimum_tpu.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 _MAX_ERROR_CHARACTERS = 400
+_FEWEST_IN_PARALLEL = 4  # for fewer, to wake the threads takes longer than the masks do
 
 
 @dataclass(frozen=True)
@@ -25,24 +29,41 @@ class GrammarDefinition:
 class Grammar:
     """The engine's `Constraint`, for one sequence."""
 
-    def __init__(self, matcher: LLMatcher, definition: GrammarDefinition) -> None:
+    def __init__(self, matcher: LLMatcher, definition: GrammarDefinition, mask: np.ndarray) -> None:
         self._matcher = matcher
         self._definition = definition
+        self._mask = mask  # the last that was computed, which copies share
+        self._has_advanced = False  # since then
 
     def __reduce__(self) -> tuple:
         """Goes to another process as its definition, to be compiled again there. A matcher cannot be pickled."""
         return GrammarDefinition, (self._definition.text,)
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._definition)
+        return Grammar(self._matcher.deep_copy(), self._definition, self.allowed())
+
+    @staticmethod
+    def prepare_all(grammars: Sequence["Grammar"]) -> None:
+        """Computes their next masks on all the cores, and gives up the interpreter lock only once for that."""
+        stale = [grammar for grammar in grammars if grammar._has_advanced and not grammar._matcher.is_error()]
+        if len(stale) < _FEWEST_IN_PARALLEL:
+            return
+        masks = np.empty((len(stale), len(stale[0]._mask)), np.int32)
+        fill_next_token_bitmask_par(_executor(), [(x._matcher, row) for row, x in enumerate(stale)], masks)
+        for grammar, mask in zip(stale, masks):
+            grammar._mask = mask
+            grammar._has_advanced = False
 
     def allowed(self) -> np.ndarray:
-        mask = self._matcher.compute_bitmask()
+        if self._has_advanced:
+            self._mask = _next_mask(self._matcher, like=self._mask)
+            self._has_advanced = False
         self._check()
-        return np.frombuffer(mask, np.int32)
+        return self._mask
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._has_advanced = True
         self._check()
 
     def _check(self) -> None:
@@ -59,7 +80,7 @@ class GrammarCompiler:
         self._eos_token_ids = eos_token_ids
         size = max(vocab_size, len(tokenizer.inner))
         try:
-            self._vocabulary = hf.from_tokenizer(tokenizer.inner, size, sorted(eos_token_ids) or None)
+            self._vocabulary = LLTokenizer(_definition(tokenizer), size, sorted(eos_token_ids) or None)
         except ValueError as error:
             logger.warning("Structured output is off, because llguidance cannot read the tokenizer: %s", error)
 
@@ -83,9 +104,11 @@ class GrammarCompiler:
 
     def compile(self, definition: GrammarDefinition) -> Grammar:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._require_vocabulary(), definition.text, log_level=0, limits=limits)
-        grammar = Grammar(matcher, definition)
-        grammar.allowed()  # finds a bad grammar now, and takes the first and slowest mask off the engine's thread
+        vocabulary = self._require_vocabulary()
+        matcher = LLMatcher(vocabulary, definition.text, log_level=0, limits=limits)
+        (blank,) = allocate_token_bitmask(1, vocabulary.vocab_size)
+        grammar = Grammar(matcher, definition, _next_mask(matcher, like=blank))  # the slowest, off the engine's thread
+        grammar.allowed()  # refuses a bad grammar now
         return grammar
 
     def token_bytes(self, token: int) -> bytes | None:
@@ -98,6 +121,24 @@ class GrammarCompiler:
         if self._vocabulary is None:
             raise InvalidInputError("structured output needs a tokenizer that llguidance can read, and this is none")
         return self._vocabulary
+
+
+def _next_mask(matcher: LLMatcher, like: np.ndarray) -> np.ndarray:
+    mask = np.empty_like(like)
+    fill_next_token_bitmask(matcher, mask[None])
+    return mask
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor()
+
+
+def _definition(tokenizer: Tokenizer) -> str:
+    """Returns the tokenizer's JSON. llguidance encodes the text that a grammar forces, so no space may be added."""
+    if not isinstance(tokenizer.inner, PreTrainedTokenizerFast):
+        raise ValueError("it is not one of the tokenizers library")
+    return tokenizer.inner.backend_tokenizer.to_str().replace('"add_prefix_space":true', '"add_prefix_space":false')
 
 
 def check_schema(schema: Json) -> None:
