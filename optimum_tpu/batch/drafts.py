@@ -9,7 +9,7 @@ from optimum_tpu.text.chat.deltas import Delta, TextDelta
 from optimum_tpu.text.chat.messages import whole_message
 from optimum_tpu.text.chat.reply import ReplyPlan
 from optimum_tpu.text.schemas import Json
-from optimum_tpu.text.stream import Piece, decode_after
+from optimum_tpu.text.stream import Detokenizer, Piece
 
 SpellLogprobs = Callable[[list[Piece]], list[Json] | Json]
 
@@ -33,7 +33,7 @@ class WholeDraft:
             return None
         cut_short = update.finish != "eos"
         text_tokens = self._tokens if cut_short else self._tokens[:-1]
-        text = decode_after(self._plan.decode, list(self._request.prompt), text_tokens)
+        text = Detokenizer(self._plan.decode, self._request.prompt).finish_with(text_tokens)
         parser = self._plan.parser()
         deltas: list[Delta] = parser.push(text) + parser.finish(cut_short) if parser else [TextDelta("content", text)]
         return Choice(whole_message(deltas), "length" if cut_short else "eos", len(self._tokens))

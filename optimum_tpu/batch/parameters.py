@@ -9,7 +9,7 @@ from typing import Any
 from optimum_tpu.batch.values import from_json, quoted
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.parameters import GenerationParameters
+from optimum_tpu.text.parameters import NO_PARAMETERS, GenerationParameters
 
 _DECIMAL_COMMA = re.compile(r",(?=\d\d?\s*$)")  # not in 1,000, which might be a thousand
 _THREE_DECIMALS = re.compile(r"\.\d{3}\s*$")  # as in 1.000, which might be one too
@@ -150,7 +150,7 @@ def read_parameters(given: Mapping[str, Any]) -> GenerationParameters:
         values[name] = value
     if top := values.pop("top_logprobs", None):
         values["logprobs"] = top
-    return GenerationParameters(**values)
+    return GenerationParameters(**values) if values else NO_PARAMETERS
 
 
 def converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:

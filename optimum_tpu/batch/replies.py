@@ -31,7 +31,8 @@ class ReplyOptions:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def overridden_by(self, other: Self) -> Self:
-        return replace(self, **other.given())
+        overrides = other.given()
+        return replace(self, **overrides) if overrides else self
 
     @property
     def schema(self) -> Json | None:

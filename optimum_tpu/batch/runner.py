@@ -1,26 +1,25 @@
-"""Keeps the engine fed. A thread reads and tokenizes a bounded number of rows ahead; the caller's collects results."""
+"""Keeps the engine fed with a job's rows, and collects their outcomes on the caller's thread."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 
+from optimum_tpu.batch.feeder import Fed, Feeder, InputEnded, RowReady, RowRefused
 from optimum_tpu.batch.fields import UnusedFields
 from optimum_tpu.batch.outcomes import Outcome
 from optimum_tpu.batch.readers.records import Record
-from optimum_tpu.batch.rows import Row, read_id, read_kept, read_row
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.batch.tasks import Task, TaskMaker
+from optimum_tpu.batch.tasks import Task
 from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.switching import quick_switches
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, InvalidInputError
-from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.stream import REQUEST_ERRORS
-
-_BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 
 
 @dataclass(frozen=True)
@@ -38,82 +37,40 @@ class _RowAdvanced:
     updates: list[Update]
 
 
-@dataclass(frozen=True)
-class _RowRefused:
-    """From the reader: a row that never reached the engine."""
-
-    outcome: Outcome
-
-
-@dataclass(frozen=True)
-class _InputEnded:
-    """The reader's last message."""
-
-    error: BaseException | None = None
-
-
 class Runner:
     """Runs one stream of rows, once."""
 
     def __init__(self, model: TextModel, settings: Settings, unused: UnusedFields) -> None:
-        self._tasks = TaskMaker(model, settings)
-        self._unused = unused
         self._engine = model.engine
-        self._settings = settings
-        self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * model.limits.max_batch_size)
-        self._messages: SimpleQueue[_RowAdvanced | _RowRefused | _InputEnded] = SimpleQueue()
+        self._feeder = Feeder(model, settings, unused, self._on_fed)
+        self._messages: SimpleQueue[_RowAdvanced | RowRefused | InputEnded] = SimpleQueue()
         self._lock = threading.Lock()  # guards the two below
         self._handles: dict[int, list[Sequence]] = {}  # by position, for the rows that have no outcome yet
         self._closed = False
 
     def run(self, records: Iterable[tuple[int, Record]]) -> Generator[Outcome, None, None]:
         """Yields an outcome for each (position, record) as it finishes. Closing it cancels the rows under way."""
-        reader = threading.Thread(target=self._read, args=(records,), name="optimum-tpu reader", daemon=True)
-        reader.start()
+        self._feeder.start(records)
         try:
-            for outcome in self._collect():
-                self._read_ahead.release()
-                yield outcome
+            with quick_switches():
+                for outcome in self._collect():
+                    self._feeder.make_room()
+                    yield outcome
         finally:
             with self._lock:
                 self._closed = True
                 self._engine.cancel(chain.from_iterable(self._handles.values()))
-            self._read_ahead.release()
-            reader.join(INTERRUPT_SECONDS)  # the caller's own iterator may be waiting for a row that never comes
+            self._feeder.close()
 
-    def _read(self, records: Iterable[tuple[int, Record]]) -> None:
-        """Submits each record, on the reader's thread."""
-        try:
-            for position, record in records:
-                self._read_ahead.acquire()
-                if self._closed:
-                    return
-                self._submit(position, record)
-        except BaseException as error:
-            self._messages.put(_InputEnded(error))
-        else:
-            self._messages.put(_InputEnded())
-
-    def _submit(self, position: int, record: Record) -> None:
-        fields = self._settings.fields
-        outcome = Outcome(position, record.place, read_id(record, fields), read_kept(record, fields))
-        try:
-            task = self._tasks.make(self._read_row(record), position)
-        except InvalidInputError as error:
-            self._messages.put(_RowRefused(replace(outcome, problem=str(error))))
+    def _on_fed(self, message: Fed) -> None:
+        """Submits a row that is ready, on the feeder's thread."""
+        if not isinstance(message, RowReady):
+            self._messages.put(message)
             return
-        listener = partial(self._on_update, _RunningRow(outcome, task))
+        listener = partial(self._on_update, _RunningRow(message.outcome, message.task))
         with self._lock:
             if not self._closed:
-                self._handles[position] = self._engine.submit(task.requests, listener)
-
-    def _read_row(self, record: Record) -> Row:
-        if isinstance(record.value, Mapping):
-            self._unused.note(record.value)
-        row = read_row(record, self._settings)
-        if row.ignores_system:
-            self._unused.note_system()
-        return row
+                self._handles[message.outcome.position] = self._engine.submit(message.task.requests, listener)
 
     def _on_update(self, row: _RunningRow, update: Update) -> None:
         """Gathers a row's updates, on the engine's thread. To wake the collector for each would slow the steps."""
@@ -123,13 +80,13 @@ class Runner:
             row.updates.clear()
 
     def _collect(self) -> Iterator[Outcome]:
-        """Yields the outcomes. If the reader failed, raises its error after those of the rows that it had read."""
-        end: _InputEnded | None = None
+        """Yields the outcomes. If the feeder failed, raises its error after those of the rows that it had read."""
+        end: InputEnded | None = None
         while end is None or self._handles:
             message = next_item(self._messages)
-            if isinstance(message, _InputEnded):
+            if isinstance(message, InputEnded):
                 end = message
-            elif isinstance(message, _RowRefused):
+            elif isinstance(message, RowRefused):
                 yield message.outcome
             elif outcome := self._advance(message.row, message.updates):
                 yield outcome

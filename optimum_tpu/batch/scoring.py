@@ -9,34 +9,36 @@ from optimum_tpu.batch.rows import Row
 from optimum_tpu.engine.request import Update
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
-from optimum_tpu.text.escaping import FilledText, RenderedText
+from optimum_tpu.text.escaping import extended
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
+from optimum_tpu.text.tokenizer import PromptText
 
 _MAX_LOSS = 700  # its exponential still fits a float
 _SCORING = GenerationParameters(max_new_tokens=0, prompt_logprobs=True, use_checkpoint_defaults=False)
 
 
+def texts_to_score(row: Row, model: RequestMaker) -> list[PromptText]:
+    """Returns the row's whole text, and then its prompt alone if it has a completion."""
+    prompt = row.prompt
+    if isinstance(prompt, Conversation):
+        prompt = replace(prompt, add_generation_prompt=bool(row.completion))
+    context = model.write(prompt)
+    if not row.completion:
+        return [context]
+    whole = extended(context.text, row.completion)
+    model.check_length(whole)
+    return [replace(context, text=whole), context]
+
+
 class ScoringTask:
-    """Scores the row's completion, or all of its prompt if it has none."""
+    """Scores the tokens that follow the `context`, which they begin with."""
 
     needs_each_update = False
 
-    def __init__(self, row: Row, model: RequestMaker) -> None:
-        completion = row.completion or ""
-        if isinstance(row.prompt, Conversation):
-            text = model.render(replace(row.prompt, add_generation_prompt=bool(completion)))
-        elif isinstance(row.prompt, FilledText):
-            text = model.chat_format.escaper.join(row.prompt)
-        else:
-            text = RenderedText(row.prompt)
-        whole = RenderedText(text + completion, text.breaks)
-        model.check_length(whole)
-        encode = model.tokenizer.encode_rendered if isinstance(row.prompt, Conversation) else model.tokenizer.encode
-        tokens = encode(whole)
+    def __init__(self, model: RequestMaker, tokens: Sequence[int], context: Sequence[int] = ()) -> None:
         # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
-        context_length = _common_prefix_length(encode(text), tokens) if completion else 0
-        self._first_scored = max(1, context_length)
+        self._first_scored = max(1, _common_prefix_length(context, tokens))
         if len(tokens) <= self._first_scored:
             raise InvalidInputError("there is nothing to score: the first token has no probability, and none follows")
         self.requests = [model.request(tokens, _SCORING)]

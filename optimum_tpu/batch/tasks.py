@@ -1,6 +1,6 @@
 """One row's work: the requests that it makes of the engine, and the answer that their updates add up to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Protocol
@@ -10,7 +10,7 @@ from optimum_tpu.batch.outcomes import Choice, Reply, Score
 from optimum_tpu.batch.readers.inputs import UNKNOWN_END
 from optimum_tpu.batch.replies import ReplyOptions
 from optimum_tpu.batch.rows import Prompt, Row
-from optimum_tpu.batch.scoring import ScoringTask
+from optimum_tpu.batch.scoring import ScoringTask, texts_to_score
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import InvalidInputError
@@ -22,6 +22,7 @@ from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece
+from optimum_tpu.text.tokenizer import PromptText
 
 _DEFAULT_SEED = 0
 _CACHED_PLANS = 32  # most jobs have one, and a grammar takes milliseconds to compile
@@ -40,6 +41,12 @@ class Task(Protocol):
 
     def has_ended(self, index: int) -> bool:
         """Whether it needs no more of this request, though others go on."""
+
+
+@dataclass(frozen=True)
+class UnencodedTask:
+    texts: list[PromptText]
+    with_tokens: Callable[..., Task]  # it takes those of each text
 
 
 @dataclass
@@ -74,37 +81,31 @@ class TaskMaker:
         self._text_plan = lru_cache(_CACHED_PLANS)(partial(_text_plan, model))
         self._chat_plan = lru_cache(_CACHED_PLANS)(partial(_chat_plan, model))
 
-    def make(self, row: Row, position: int) -> Task:
+    def make(self, row: Row, position: int) -> UnencodedTask:
         if self._settings.score:
-            return ScoringTask(row, self._model)
+            return UnencodedTask(texts_to_score(row, self._model), partial(ScoringTask, self._model))
         options = self._settings.reply.overridden_by(row.reply)
-        prompt, plan = self._prepare(row.prompt, options)
-        parameters = _row_parameters(row, position, self._settings)
-        requests = [
-            self._model.request(
-                prompt, replace(parameters, grammar=plan.grammar, choice=parameters.choice + index * UNKNOWN_END)
-            )
-            for index in range(options.n or 1)
-        ]
+        text, plan = self._prepare(row.prompt, options)
+        parameters = _parameters_of_choices(row, position, self._settings, options.n or 1, plan)
         is_chat = isinstance(row.prompt, Conversation)
-        return _GenerationTask(
-            requests,
-            drafts=[self._draft(request, plan, parameters.stop, is_chat) for request in requests],
-            needs_each_update=bool(parameters.stop),
-            is_chat=is_chat,
-            must_be_whole=options.json_schema is not None,
-        )
+        stop = parameters[0].stop
 
-    def _prepare(self, prompt: Prompt, options: ReplyOptions) -> tuple[Sequence[int], ReplyPlan]:
-        """Returns the prompt's tokens and the plan of its reply, which is taken apart only if the row needs that."""
+        def with_tokens(prompt: list[int]) -> Task:
+            requests = [self._model.request(prompt, of_choice) for of_choice in parameters]
+            drafts = [self._draft(request, plan, stop, is_chat) for request in requests]
+            return _GenerationTask(requests, drafts, bool(stop), is_chat, must_be_whole=options.json_schema is not None)
+
+        return UnencodedTask([text], with_tokens)
+
+    def _prepare(self, prompt: Prompt, options: ReplyOptions) -> tuple[PromptText, ReplyPlan]:
+        """Returns the prompt's text and the plan of its reply, which is taken apart only if the row needs that."""
         model = self._model
         if isinstance(prompt, Conversation) and (options.json_schema or options.asks_for_tools or self._speaks_openai):
-            text = model.render(options.applied_to(prompt))
-            thinking = model.chat_format.reply.after(text).thinking
-            return model.tokenizer.encode_rendered(text), self._chat_plan(options, thinking)
+            written = model.write(options.applied_to(prompt))
+            return written, self._chat_plan(options, model.chat_format.reply.after(written.text).thinking)
         if options.asks_for_tools:
             raise InvalidInputError("`tools` need a conversation: pass --chat, or give `messages`")
-        return model.encode(prompt), self._text_plan(options)
+        return model.write(prompt), self._text_plan(options)
 
     def _draft(self, request: Request, plan: ReplyPlan, stop: Sequence[str] | None, is_chat: bool) -> Draft:
         if not stop and request.logprobs is None:
@@ -132,13 +133,14 @@ def _completion_logprobs(model: RequestMaker, top: int | None, pieces: list[Piec
     return completion_logprobs([(x.token, x.offset) for x in pieces if x.token], top, model)
 
 
-def _row_parameters(row: Row, position: int, settings: Settings) -> GenerationParameters:
-    """Returns the job's parameters, overridden by the row's.
+def _parameters_of_choices(
+    row: Row, position: int, settings: Settings, count: int, plan: ReplyPlan
+) -> list[GenerationParameters]:
+    """Returns the job's parameters, overridden by the row's, for each of its choices.
 
     Rows that share the job's seed draw apart, by position. A row's own seed draws the same wherever it stands.
     """
     parameters = settings.parameters.overridden_by(row.parameters)
-    if row.parameters.seed is not None:
-        return parameters
     seed = _DEFAULT_SEED if parameters.seed is None else parameters.seed
-    return replace(parameters, seed=seed, choice=position)
+    first = position if row.parameters.seed is None else 0
+    return [replace(parameters, seed=seed, choice=first + x * UNKNOWN_END, grammar=plan.grammar) for x in range(count)]

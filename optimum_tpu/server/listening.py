@@ -9,6 +9,7 @@ from typing import Any
 
 import uvicorn
 
+from optimum_tpu.engine.switching import SWITCH_SECONDS
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.app import create_app
 from optimum_tpu.server.connections import Connection
@@ -17,7 +18,6 @@ from optimum_tpu.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _PENDING_CONNECTIONS = 2048
-_SWITCH_SECONDS = 0.0005
 _LAST_WORDS_SECONDS = 1  # after the grace period, for the errors to be sent
 
 
@@ -87,6 +87,4 @@ def tune_interpreter() -> None:
     # What exists now is hidden from the collector, or all streams would pause while it walks the frameworks' objects.
     gc.collect()
     gc.freeze()
-    # The engine gives up the interpreter lock for each launch, and the event loop for each read and write. A busy
-    # thread would keep it for 5 ms each time.
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)  # the event loop needs that too, after each read and write

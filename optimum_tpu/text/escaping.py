@@ -23,6 +23,11 @@ class RenderedText(str):
         return rendered
 
 
+def extended(text: str, more: str) -> RenderedText:
+    """Returns a text with more after it, and with any breaks that it had."""
+    return RenderedText(text + more, text.breaks if isinstance(text, RenderedText) else ())
+
+
 @dataclass(frozen=True)
 class FilledText:
     """A prompt without a chat template, in which only the author's own parts may spell special tokens."""
@@ -36,13 +41,14 @@ class FilledText:
 class Escaper:
     def __init__(self, tokens: Collection[str]) -> None:
         words = sorted({token for token in tokens if len(token) > 1 and not token.isspace()})
-        self._token_start = re.compile(f"(?={_any_of(words)})." if words else "(?!)", re.DOTALL)
+        self._token = re.compile(_any_of(words) if words else "(?!)")  # many times as quick to look for as the next
+        self._token_start = re.compile(f"(?={self._token.pattern}).", re.DOTALL)
         self._secret = secrets.token_hex(12)  # letters and digits, which no template escapes
 
     def escape(self, value: Any) -> Any:
         """Returns a copy of a JSON value, with the tokens broken in all its strings and keys."""
         if isinstance(value, str):
-            return self._token_start.sub(rf"\g<0>{self._secret}", value)
+            return self._token_start.sub(rf"\g<0>{self._secret}", value) if self._token.search(value) else value
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -68,6 +68,8 @@ class GenerationParameters:
 
         Two parameters say whether to sample, so either of `other`'s overrides both of these.
         """
+        if other == NO_PARAMETERS:
+            return self
         overrides = other.given()
         if other.do_sample is not None or other.temperature is not None:
             overrides |= {"do_sample": other.do_sample, "temperature": other.temperature}
@@ -112,6 +114,9 @@ class GenerationParameters:
         if self.top_k == _TOP_K_OFF:
             values["top_k"] = 0
         return {name: value for name, value in values.items() if value is not None}
+
+
+NO_PARAMETERS = GenerationParameters()
 
 
 def _checkpoint_sampling(config: "GenerationConfig") -> dict[str, Any]:

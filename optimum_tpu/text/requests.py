@@ -12,7 +12,7 @@ from optimum_tpu.text.chat.prompt import ChatFormat
 from optimum_tpu.text.escaping import FilledText, RenderedText
 from optimum_tpu.text.lengths import LengthGauge
 from optimum_tpu.text.parameters import GenerationParameters
-from optimum_tpu.text.tokenizer import Tokenizer
+from optimum_tpu.text.tokenizer import PromptText, Tokenizer
 
 if TYPE_CHECKING:
     from optimum_tpu.text.grammar import GrammarCompiler
@@ -51,14 +51,18 @@ class RequestMaker:
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Returns the prompt's token ids."""
+        if not isinstance(prompt, str | FilledText | Conversation):
+            return prompt
+        written = self.write(prompt)
+        return self.tokenizer.encode(written.text, written.add_special_tokens)
+
+    def write(self, prompt: str | FilledText | Conversation) -> PromptText:
+        """Returns the text that stands for a prompt."""
         if isinstance(prompt, Conversation):
-            return self.tokenizer.encode_rendered(self.render(prompt))
-        if isinstance(prompt, FilledText):
-            prompt = self.chat_format.escaper.join(prompt)
-        if isinstance(prompt, str):
-            self.check_length(prompt)
-            return self.tokenizer.encode(prompt)
-        return prompt
+            return PromptText(self.render(prompt), add_special_tokens=False)
+        text = self.chat_format.escaper.join(prompt) if isinstance(prompt, FilledText) else prompt
+        self.check_length(text)
+        return PromptText(text, add_special_tokens=True)
 
     def render(self, conversation: Conversation) -> RenderedText:
         """Returns the conversation as the model's chat template writes it."""

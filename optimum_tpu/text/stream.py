@@ -132,6 +132,11 @@ class Detokenizer:
         self._held = []
         return text
 
+    def finish_with(self, tokens: Sequence[int]) -> str:
+        """Returns all the text that is left, if these tokens are the last."""
+        self._held += tokens
+        return self.flush()
+
     def flush(self) -> str:
         """Returns what is held back at the end: a character that was cut short."""
         text = decode_after(self._decode, self._context, self._held) if self._held else ""

@@ -86,6 +86,17 @@ class TokenSpan:
     stop: int
 
 
+@dataclass(frozen=True)
+class PromptText:
+    """A text that can be encoded."""
+
+    text: str
+    add_special_tokens: bool  # a chat template has written its own, and more would double BOS
+
+    def __post_init__(self) -> None:
+        _check_unicode(self.text)
+
+
 class Tokenizer:
     """Wraps transformers' tokenizer, which is `inner`."""
 
@@ -121,6 +132,18 @@ class Tokenizer:
         ids = [id for encoding, skipped, _ in self._encode_apart(text) for id in encoding["input_ids"][skipped:]]
         before, after = self._added_around if add_special_tokens else ([], [])
         return before + ids + after
+
+    def encode_all(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """Encodes several texts, on all the cores."""
+        encoded: dict[int, list[int]] = {}
+        for adds in (True, False):
+            texts = {i: x.text for i, x in enumerate(prompts) if x.add_special_tokens == adds and not _breaks(x.text)}
+            if texts:
+                batch = self.inner(
+                    [*texts.values()], add_special_tokens=adds, return_attention_mask=False, verbose=False
+                )
+                encoded.update(zip(texts, batch["input_ids"]))
+        return [encoded.get(i) or self.encode(x.text, x.add_special_tokens) for i, x in enumerate(prompts)]
 
     @cached_property
     def _added_around(self) -> tuple[list[int], list[int]]:

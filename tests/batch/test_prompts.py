@@ -35,7 +35,8 @@ def tokens(batch_model, tokenizer):
 
     def tokens(row, **keywords):
         chosen = Settings.of(**keywords)
-        (request,) = TaskMaker(model, chosen).make(read_row(Record("here", row), chosen), 0).requests
+        task = TaskMaker(model, chosen).make(read_row(Record("here", row), chosen), 0)
+        (request,) = task.with_tokens(*model.tokenizer.encode_all(task.texts)).requests
         return list(request.prompt)
 
     return tokens

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import queue
 import threading
 
 import pytest
@@ -156,3 +157,14 @@ def test_the_iterator_resumes_an_output(loads, chat_checkpoint, tmp_path, result
 def test_misuse_is_named(run, inputs, keywords, cause):
     with pytest.raises(InvalidInputError, match=cause):
         run(inputs, **keywords)
+
+
+def test_a_row_runs_without_waiting_for_the_next(batch_model, batch_tokenizer):
+    """A caller may make each row from the result of the one before."""
+    rows = queue.SimpleQueue()
+    rows.put({"prompt": "a"})
+    texts = []
+    for result in run_batch(batch_model, iter(rows.get, None), tokenizer=batch_tokenizer, max_new_tokens=2):
+        texts.append(result["text"])
+        rows.put({"prompt": f"a{result['text']}"} if len(texts) < 3 else None)
+    assert len(texts) == 3

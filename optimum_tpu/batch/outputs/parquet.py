@@ -38,23 +38,24 @@ class Parquet:
     suffix = ".parquet"
 
     def __init__(self, inputs: Sequence[Input], fields: Fields) -> None:
-        self._id_type = _type_among(inputs, fields.id)  # None if the inputs have no ids
-        self._kept_types = {name: _type_among(inputs, [canonical(name)]) or pa.string() for name in fields.kept}
+        id_type = _type_among(inputs, fields.id)
+        self._has_ids = id_type is not None
+        kept = {kept_name(name): _type_among(inputs, [canonical(name)]) or pa.string() for name in fields.kept}
+        self._copied_types = {"id": id_type or pa.int64(), **kept}
         self.schema = pa.schema(
-            {"id": self._id_type or pa.int64(), "row": pa.int64()}
-            | {kept_name(name): type for name, type in self._kept_types.items()}
+            {"id": self._copied_types["id"], "row": pa.int64(), **kept}
             | (_SCORE if fields.score else _REPLY)
             | {"prompt_tokens": pa.int64(), "error": pa.string()}
         )
 
     def result(self, outcome: Outcome) -> Result:
         """Returns a row of the table. A value that its column cannot hold is left out, and is the row's error."""
-        id = outcome.position if self._id_type is None and outcome.id is None else outcome.id
+        id = outcome.position if outcome.id is None and not self._has_ids else outcome.id
         copied = {"id": id} | {kept_name(name): value for name, value in outcome.kept.items()}
         result: Result = {"row": outcome.position}
         for name, value in copied.items():
             try:
-                result[name] = _fitted(value, self.schema.field(name).type)
+                result[name] = _fitted(value, self._copied_types[name])
             except ValueError as misfit:
                 outcome = replace(outcome, problem=outcome.problem or f"the output's `{name}` {misfit}")
         result |= answer_fields(outcome)

@@ -36,6 +36,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._source = str(tokenizer.inner.chat_template or "")
+        self._last_whole_shape: tuple[Any, ...] = ()  # the rows of a batch job all have one
 
     def mentions(self, text: str) -> bool:
         return text in self._source
@@ -64,11 +65,15 @@ class ChatTemplate:
     def check_nothing_is_lost(self, messages: Messages, tools: Sequence[Tool], **variables: Any) -> None:
         """Refuses a conversation of which the template would skip a part. It may skip past thinking."""
         traced, tracers = _with_tracers(messages)
+        shape = (traced, tools, variables)
+        if shape == self._last_whole_shape:
+            return
         written = _tracers_in(self.render(traced, tools, **variables))
         if lost := next((place for number, place in enumerate(tracers) if number not in written), None):
             index, field = lost
             what = f"the `{field}` of message {index}, whose role is `{messages[index].role}`"
             raise ChatTemplateError(f"this model's chat template would leave out {what}")
+        self._last_whole_shape = shape
 
     @cached_property
     def _habits(self) -> _Habits:
