@@ -1,7 +1,6 @@
 """Run the rows of a data set through a model, into JSON Lines or Parquet. The same command resumes a job."""
 
 import argparse
-import os
 import re
 import signal
 import sys
@@ -11,7 +10,6 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, add_template_argument, load_options
-from optimum_tpu.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from optimum_tpu.batch.summary import Entry
@@ -19,10 +17,10 @@ if TYPE_CHECKING:
 BAD_ROWS = 3  # the exit status of a job that is complete, so that a script can tell it from one to run again
 _ERRORS_SHOWN = 20
 _SETTINGS = (
-    "column template system json_schema id_column keep format encoding output_format chat chat_template score shard "
+    "column id_column keep format encoding output_format chat chat_template score shard "
     "retry_errors stop max_new_tokens temperature top_k top_p seed"
 ).split()
-_FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|json|jinja|j2|tmpl|tpl|template|prompt)", re.IGNORECASE)
+_TEXTS = ("template", "system", "json_schema")
 _TERMINAL_REFRESH_SECONDS = 0.2
 _LOG_REFRESH_SECONDS = 30  # a log should not fill up with bars
 
@@ -33,25 +31,6 @@ def _shard(text: str) -> tuple[int, int]:
         if index < count:
             return index, count
     raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1, such as 0/4")
-
-
-def _text_or_file(value: str) -> str:
-    """Returns a flag's text, or that of the file which it names. A file that is missing must not become a prompt."""
-    from optimum_tpu.batch.readers.sources import Source
-    from optimum_tpu.batch.storage import Location, cause_of
-
-    if not (_FILE_NAME.fullmatch(value) or os.path.isfile(value)):
-        return value
-    try:
-        location = Location.of(value)
-        with Source(location, location.stamp()).open_text(encoding=None) as file:
-            text = file.read()
-        text.encode()
-    except UnicodeError:
-        raise argparse.ArgumentTypeError(f"{value} is not UTF-8: save it as that") from None
-    except (OSError, InvalidInputError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {value}: {cause_of(error)}") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")  # as an editor adds them
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("prompts", "In place of a TEXT, the name of a file may be given.").add_argument
     add("--column", metavar="NAME", help="the field that holds the prompt (default: prompt or messages)")
-    add("--template", type=_text_or_file, metavar="TEXT", help="the prompt, with a row's fields as {name}")
-    add("--system", type=_text_or_file, metavar="TEXT", help="the system prompt; it implies --chat")
-    add("--json-schema", type=_text_or_file, metavar="TEXT", help="a JSON schema that each answer must fit")
+    add("--template", metavar="TEXT", help="the prompt, with a row's fields as {name}")
+    add("--system", metavar="TEXT", help="the system prompt; it implies --chat")
+    add("--json-schema", metavar="TEXT", help="a JSON schema that each answer must fit")
     add("--chat", action="store_true", help="put each prompt in the chat template, as a user's message")
     add("--score", action="store_true", help="give log-likelihood and perplexity in place of generated text")
     add("--stop", action="append", metavar="STRING", help="end a row's text before this; may be repeated")
@@ -81,10 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from optimum_tpu.batch.readers.files import scan_files
+    from optimum_tpu.batch.readers.flags import text_or_file
     from optimum_tpu.batch.settings import Settings
 
     options = load_options(args)
-    settings = Settings.of(**{name: getattr(args, name) for name in _SETTINGS})
+    texts = {name: text_or_file(value) for name in _TEXTS if (value := getattr(args, name)) is not None}
+    settings = Settings.of(**texts, **{name: getattr(args, name) for name in _SETTINGS})
     inputs = scan_files(args.input, settings, args.output)
     # Only now, so that a bad file is refused at once.
     from optimum_tpu.batch.job import Job

@@ -108,6 +108,7 @@ def test_an_input_is_never_written(command, name, link):
         ("--input nowhere://in.jsonl --output out.jsonl", "Protocol not known"),
         ("--input in.jsonl --output nowhere://bucket/out.jsonl", "Protocol not known"),
         (f"{JOB} --template {{review}}", "there is no `review` for the template"),
+        (f"{JOB} --system rules.txt", "cannot read rules.txt"),
         (f"{JOB} --id-column key", "there is no `key` for --id-column"),
         (f"{JOB} --keep prompt stars", "there is no `stars` for --keep"),
         (f'{JOB} --json-schema {{"type":"strng"}}', "the schema cannot be enforced"),
@@ -156,12 +157,6 @@ def test_texts_come_from_flags_or_from_files_as_editors_save_them(command, resul
     status, printed = command(f"{JOB} --template template.txt --system rules --json-schema schema.json")
     assert status == 0 and "9 from an earlier run" in printed  # so the manifest found them equal
     assert {result["text"] for result in results(Path("out.jsonl"))} == {'"é"'}
-
-
-def test_a_missing_file_does_not_become_a_prompt(command, capsys):
-    with pytest.raises(SystemExit):
-        command(f"{JOB} --system rules.txt")
-    assert "cannot read rules.txt" in capsys.readouterr().err
 
 
 def test_fields_that_are_not_used_are_named_once(command, caplog):
