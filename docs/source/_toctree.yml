@@ -54,6 +54,8 @@
       title: Arguments of generate()
     - local: reference/command-line
       title: Command line
+    - local: reference/batch-data
+      title: Data of a batch job
     - local: reference/http-api
       title: HTTP API
     - local: reference/agent-apis

@@ -1,8 +1,11 @@
-"""Every example and every Python block runs. All but the README's get a small checkpoint and small limits."""
+"""Every example and every Python block runs. All but two pages' get a small checkpoint and small limits."""
 
 import json
+import os
 import re
+import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -14,11 +17,12 @@ from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.server.launch import in_background
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.model import load_text_model
-from tests.docs.pages import MANUAL_PAGES, README, ROOT
+from tests.docs.pages import MANUAL_PAGES, README, ROOT, Page
 from tests.models import SMALL_LIMITS, prompts, reference
 
 pytestmark = pytest.mark.long
 DEFAULT_URL = "http://127.0.0.1:3000"
+BATCH_JOBS = Page.named("howto/batch-jobs")
 # What each script prints, whatever the model says.
 OUTPUTS = {
     "batch_job.py": r"(?m)^glaciers: ",
@@ -67,11 +71,27 @@ def test_the_swap_in_the_readme_runs_as_it_is(capsys, monkeypatch):
     assert "The capital of France is Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL_PAGES if page.blocks("python")], ids=str)
-def test_the_blocks_of_a_page_run_in_order(page, run, tmp_path):
+@pytest.mark.optimized
+def test_the_how_to_labels_a_data_set_with_a_real_model(monkeypatch, tmp_path):
+    monkeypatch.setattr(loading, "open_runtime", lambda name, _: open_runtime(name, 1))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    make_input, *the_rest = BATCH_JOBS.blocks("python")
+    exec(make_input, names := {})
+    subprocess.run(["bash", "-ec", BATCH_JOBS.blocks("bash")[0]], check=True)
+    exec("\n".join(the_rest), names)
+    assert list(names["labelled"]["review_id"]) == ["007", "008", "009"]
+    assert list(names["labelled"]["sentiment"]) == ["positive", "negative", "positive"]
+    assert [bool(result["text"]) for result in names["results"]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in MANUAL_PAGES if page.blocks("python") and page != BATCH_JOBS], ids=str
+)
+def test_the_blocks_of_a_page_run_in_order(page, run):
     blocks = page.blocks("python")
     ids = torch.tensor(prompts(4))
-    (tmp_path / "prompts.txt").write_text("What is a TPU?\n")
     given = {
         "howto/migrate-from-0-2": {"input_ids": ids},
         "howto/torch-xla": {"module": reference("llama"), "inputs": {"input_ids": ids}},
