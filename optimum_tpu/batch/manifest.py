@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from optimum_tpu.batch.readers.inputs import Input
+from optimum_tpu.batch.readers.inputs import Input, is_cut_in_stretches
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.failures import explained
@@ -50,6 +50,8 @@ class Manifest:
         model = {"name": repository.model_id, "fingerprint": _model_fingerprint(repository, options)}
         files = [input.description() for input in inputs]
         given = settings.given() | _decisive_options(options)
+        if "shard" in given and is_cut_in_stretches(inputs):
+            given["shards_are_stretches"] = True
         as_stored = json.loads(json.dumps(given))  # with lists for tuples and text for keys, to compare with a file's
         return cls(model, files, as_stored, settings.output_format or "jsonl")
 

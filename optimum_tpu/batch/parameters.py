@@ -1,5 +1,6 @@
 """Reads a row's fields as `GenerationParameters`: under transformers' or OpenAI's names, and from a table's text."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -164,6 +165,9 @@ def converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def is_blank(value: Any) -> bool:
+    """Whether a value is None, white space, or the NaN that pandas has for an empty cell."""
+    if isinstance(value, float):
+        return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
 
 

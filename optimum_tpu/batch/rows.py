@@ -6,7 +6,7 @@ from typing import Any
 
 from optimum_tpu.batch.fields import Fields, canonical
 from optimum_tpu.batch.messages import read_conversation, with_system
-from optimum_tpu.batch.parameters import STOP_NAMES, read_parameters, stop_from_text
+from optimum_tpu.batch.parameters import STOP_NAMES, is_blank, read_parameters, stop_from_text
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
 from optimum_tpu.batch.settings import Settings
@@ -60,17 +60,18 @@ def read_row(record: Record, settings: Settings) -> Row:
     if not isinstance(original, Mapping):
         raise InvalidInputError(f"a row must be an object or a string, not {quoted(original)}")
     fields = _named(original, {canonical(str(spelling)) for spelling in names.used(original)})
-    prompt: Prompt
-    if names.is_openai_request(set(_with_values(fields))):
-        options = _openai_request(fields)
-        prompt = _take_prompt(options, original, Fields())
-    else:
-        options = _options(fields, names, record)
-        prompt = _filled(fields, original, settings) if settings.template else _take_prompt(options, original, names)
+    is_openai_request = names.is_openai_request(set(_with_values(fields)))
+    options = _openai_request(fields) if is_openai_request else _options(fields, names, record)
     if record.is_padded:
         options = without_nulls(options)
+    prompt: Prompt
+    if is_openai_request:
+        prompt = _take_prompt(options, original, Fields())
+    else:
+        prompt = _filled(fields, original, settings) if settings.template else _take_prompt(options, original, names)
 
     system = options.pop("system", None)
+    system = None if is_blank(system) else system
     if settings.is_chat and not isinstance(prompt, Conversation):
         prompt = Conversation.from_user(str(prompt))
     if isinstance(prompt, Conversation):

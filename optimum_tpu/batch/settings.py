@@ -75,7 +75,7 @@ class Settings:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise InvalidInputError(f"{self.encoding!r} is not a text encoding: try cp1252 or utf-8") from None
-        for name in ("chat_template", "template", "system", "id_column"):
+        for name in ("column", "chat_template", "template", "system", "id_column"):
             if not isinstance(getattr(self, name), str | None):
                 raise InvalidInputError(f"`{name}` must be text")
         if not (isinstance(self.keep, tuple) and all(isinstance(name, str) for name in self.keep)):

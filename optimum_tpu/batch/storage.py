@@ -53,6 +53,7 @@ class Location:
         name = os.fspath(name)
         scheme = _SCHEME.match(name)
         if scheme is None:
+            _check_is_path(name)
             return cls(name, LocalFileSystem(), str(Path(name).absolute()))
         _check_driver(scheme[1])
         try:
@@ -69,12 +70,6 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, LocalFileSystem)
-
-    def lies_in(self, other: "Location") -> bool:
-        """Whether this is `other`, or is in that folder."""
-        if self.is_local and other.is_local:
-            return Path(self.path).resolve().is_relative_to(Path(other.path).resolve())
-        return self.filesystem.protocol == other.filesystem.protocol and Path(self.path).is_relative_to(other.path)
 
     def kind(self) -> str | None:
         """Returns "file", "directory" or "other", or None if nothing is there."""
@@ -103,11 +98,14 @@ class Location:
             return sorted(self.filesystem.find(self.path))
 
     def matches(self) -> list[str]:
-        """Returns the paths that match this one as a pattern."""
+        """Returns the paths of the files that match this one as a pattern."""
         with self._asking():
-            return sorted(self.filesystem.glob(self.path))
+            found = self.filesystem.glob(self.path, detail=True)
+        return sorted(path for path, info in found.items() if info["type"] != "directory")
 
     def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        if self.is_local and start is None:  # fsspec cannot read a pipe
+            return Path(self.path).read_bytes()
         with _as_os_error():
             return self.filesystem.cat_file(self.path, start=start, end=stop)
 
@@ -181,6 +179,17 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _check_is_path(name: str) -> None:
+    """Refuses what was not meant as a path on the disk."""
+    if not name:
+        raise InvalidInputError("the name of a file is empty")
+    start = re.match(r"(\w+):[/:]", name)
+    if start and start[1] in fsspec.available_protocols():
+        raise InvalidInputError(
+            f"{name} is no plain URL: write {start[1]}:// and a path, as a string. A path on the disk can begin with ./"
+        )
 
 
 def _check_driver(scheme: str) -> None:

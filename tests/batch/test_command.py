@@ -109,6 +109,8 @@ def test_an_input_is_never_written(command, name, link):
         ("--input in.jsonl --output nowhere://bucket/out.jsonl", "Protocol not known"),
         (f"{JOB} --template {{review}}", "there is no `review` for the template"),
         (f"{JOB} --system rules.txt", "cannot read rules.txt"),
+        (f"{JOB} --system prompts/rules", "cannot read prompts/rules"),
+        (f"{JOB} --output out.jsonl.gz", "would not be compressed"),
         (f"{JOB} --id-column key", "there is no `key` for --id-column"),
         (f"{JOB} --keep prompt stars", "there is no `stars` for --keep"),
         (f'{JOB} --json-schema {{"type":"strng"}}', "the schema cannot be enforced"),

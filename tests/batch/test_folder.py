@@ -98,9 +98,10 @@ def test_ids_and_kept_columns_keep_their_types_and_values(command):
         ("in.jsonl", '{"id": 7, "prompt": "a"}\n{"prompt": "b"}', [7, None]),
         ("in.jsonl", '{"id": 7, "prompt": "a"}\n{"id": "007", "prompt": "b"}', ["7", "007"]),
         ("in.jsonl", f'{{"id": {2**64}, "prompt": "a"}}\n{{"id": 1, "prompt": "b"}}', [str(2**64), "1"]),
+        ("in.jsonl", f'{{"id": {2**60 + 1}, "prompt": "a"}}\n{{"id": 0.5, "prompt": "b"}}', [str(2**60 + 1), "0.5"]),
         ("in.txt", "a\nb\n", [0, 1]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_the_ids_of_a_text_file_get_a_type_that_holds_them_all(command, name, content, ids):
     Path(name).write_text(content)
@@ -111,7 +112,12 @@ def test_the_ids_of_a_text_file_get_a_type_that_holds_them_all(command, name, co
 def test_an_id_that_its_column_cannot_hold_is_an_error_and_is_never_changed(id):
     format = Parquet([InputObject(list, 0, {"id": pa.int64()})], Fields())
     result = format.result(Outcome(3, "in.jsonl, line 4", id, {}))
-    assert "id" not in result and result["error"] == f"in.jsonl, line 4: the output's `id` holds int64, not {id!r}"
+    assert "id" not in result and f"line 4: the output's `id` holds int64, not {id!r}:" in result["error"]
+
+
+def test_a_column_that_cannot_be_copied_is_refused_before_any_row_runs(command, loads):
+    save({"prompt": ["a"], "nested": pa.StructArray.from_arrays([pa.array([bytes(16)], pa.uuid())], ["uuid"])})
+    assert "`nested` is of struct" in command(f"{JOB} --keep nested")[1] and not loads
 
 
 def test_scores_are_columns_too(command):
@@ -186,6 +192,24 @@ def test_each_row_is_there_once_however_workers_overlap_retry_and_die(tmp_path, 
         with path.open("rb") as file:
             entries += format.read_part(file)
     assert sorted((entry.position, entry.error) for entry in entries) == [(row, None) for row in range(ROWS)]
+
+
+def test_a_worker_that_is_refused_has_taken_no_failed_row_from_the_other(tmp_path):
+    location = Location.of(tmp_path / "out")
+    first = folder.OutputFolder(location, MANIFEST, FORMATS["parquet"], Settings())
+    first.append({"row": 0, "error": "bad"})
+    second = folder.OutputFolder(location, MANIFEST, FORMATS["parquet"], Settings(retry_errors=True))
+    first.append({"row": 1})
+    with pytest.raises(OutputError, match="another job is writing"):
+        second.append({"row": 0})
+    assert pyarrow.parquet.read_table(tmp_path / "out")["row"].to_pylist() == [0, 1]
+
+
+def test_shards_that_would_share_the_rows_out_differently_are_refused(command, tmp_path):
+    save({"prompt": list("abcd")})
+    Location.of(remote := f"memory://{tmp_path.name}/in.parquet").create(Path("in.parquet").read_bytes())
+    assert command(f"{JOB} --shard 0/2")[0] == 0
+    assert "`shards_are_stretches`" in command(f"{JOB.replace('in.parquet', remote)} --shard 1/2")[1]
 
 
 def test_a_worker_that_starts_while_parts_appear_is_refused(tmp_path, monkeypatch):

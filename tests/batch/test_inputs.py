@@ -203,6 +203,8 @@ REFUSED = {
     "cut-short.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot read"),
     "cut-short.jsonl.zst": (pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)[:-12], "cannot read"),
     "packed.parquet.gz": (gzip.compress(parquet(OBJECTS)), "cannot read"),
+    "unmarked-and-swapped.txt": ("一 and more\n".encode("utf-16-le"), "--encoding utf-16-le"),
+    "damaged-page.parquet": (parquet([{"prompt": "a"}]).replace(b"PAR1\x15", b"PAR1\xff"), "cannot read"),
     "unmarked.txt": ("世界 and more\n".encode("utf-16-le"), "--encoding utf-16-le"),
     "cut-short.parquet": (parquet(OBJECTS)[:-9], "cannot read"),
     "cut-short.txt": ("abc".encode("utf-16")[:-1], "cannot decode"),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from optimum_tpu.batch.readers.files import scan_files
+from optimum_tpu.batch.readers.inputs import wanted_records
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.storage import Location
 from optimum_tpu.errors import InvalidInputError
@@ -41,6 +42,8 @@ def found(root, name, output=None, **keywords):
         ("data/", DATA),
         ("data/**/*.jsonl", DATA),
         ("d*/*.jsonl", DATA[:2]),
+        ("data/[aby]*", DATA[:2]),
+        ("data/_t*/*", ["data/_temporary/d.jsonl"]),
         ("data/a[1].jsonl", DATA[:1]),
         ("data/_temporary", ["data/_temporary/d.jsonl"]),
     ],
@@ -50,15 +53,18 @@ def test_a_folder_or_a_pattern_gives_its_data_in_order(root, name, expected):
 
 
 def test_a_file_that_is_skipped_is_named(root, caplog):
-    found(root, "data")
-    assert "such as " + root + "data/README.md" in caplog.text
+    Location.of(root + "data/_e.jsonl").create(b'"a"')
+    assert found(root, "data") == DATA
+    assert f"such as {root}data/README.md" in caplog.text and "data/_e.jsonl is skipped" in caplog.text
 
 
-def test_the_output_is_never_among_the_inputs(root):
-    for name in ("data/out.jsonl", "data/out.jsonl.job"):
-        Location.of(root + name).create(b'{"row": 0}')
-    assert found(root, "data", "data/out.jsonl") == DATA
-    assert found(root, "data/**/*.jsonl*", "data/out.jsonl") == DATA
+@pytest.mark.parametrize(
+    ("name", "output"), [("data", "data/out.jsonl"), ("data/*.jsonl", "data/out.jsonl"), ("*/*", "out.parquet")]
+)
+def test_an_output_that_would_be_among_the_inputs_is_refused(root, name, output):
+    with pytest.raises(InvalidInputError, match="would be among the inputs"):
+        found(root, name, output)
+    assert found(root, "data/*.jsonl", "data/out.parquet") == DATA[:2]
 
 
 def test_a_folder_of_several_formats_needs_a_choice(root):
@@ -71,6 +77,15 @@ def test_a_folder_of_several_formats_needs_a_choice(root):
 def test_an_empty_file_among_others_is_no_fault(root):
     Location.of(root + "data/a.jsonl").create(b"")
     assert found(root, "data") == ["data/a.jsonl", *DATA]
+    for name, content in {"a.csv": b"", "b.csv": b"prompt\na", "c.csv": b"\n"}.items():
+        Location.of(f"{root}tables/{name}").create(content)
+    assert len(list(wanted_records(scan_files([root + "tables"], Settings()), Settings()))) == 1
+
+
+@pytest.mark.parametrize("name", ["", Path("memory://bucket/out"), "simplecache::memory://bucket/out"])
+def test_what_was_not_meant_as_a_path_is_not_taken_for_one(name):
+    with pytest.raises(InvalidInputError, match=r"is empty|is no plain URL"):
+        Location.of(name)
 
 
 def test_links_are_followed_as_in_the_hubs_cache(tmp_path):

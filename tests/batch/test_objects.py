@@ -65,6 +65,13 @@ def test_a_data_sets_transform_is_applied(run):
     assert run(dataset) == run([{"prompt": "a"}])
 
 
+def test_pandas_empty_cells_and_sparse_columns_are_read(run):
+    frame = pandas.DataFrame([{"prompt": "a", "system": "Be brief."}, {"prompt": "b"}])
+    expected = run(frame, chat=True)
+    assert run(frame.to_dict("records"), chat=True) == expected and "error" not in expected[1]
+    assert run(frame.assign(id=pandas.arrays.SparseArray([0, 1])), chat=True) == expected
+
+
 def test_a_table_without_the_prompt_is_refused_once(run):
     with pytest.raises(InvalidInputError, match=r"the DataFrame: there is no `prompt` or `messages`.*'text'"):
         run(pandas.DataFrame({"text": ["a"]}))

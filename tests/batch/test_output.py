@@ -114,10 +114,16 @@ def test_failed_rows_are_dropped_through_a_link_and_under_the_lock(path, tmp_pat
         output.append({"row": 0, "error": "bad"})
         output.append({"row": 1, "text": TEXT})
     target.chmod(0o640)
-    with opened(path, retry_errors=True), pytest.raises(OutputError, match="another job is writing"):
-        fill(path)
+    fill(path, [], retry_errors=True)  # as when the model fails to load
+    assert len(results(target)) == 2
+    with opened(path, retry_errors=True) as output:
+        output.append({"row": 0, "text": TEXT})
+        with pytest.raises(OutputError, match="another job is writing"):
+            fill(path)
     assert (
-        results(target) == [{"row": 1, "text": TEXT}] and path.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+        results(target) == [{"row": row, "text": TEXT} for row in range(2)]
+        and path.is_symlink()
+        and target.stat().st_mode & 0o777 == 0o640
     )
 
 

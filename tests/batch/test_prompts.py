@@ -67,7 +67,8 @@ def test_nothing_in_a_row_is_a_template_or_a_turn(tokens, tokenizer, a, b, score
     assert [token for token in plain if token <= END] == [0, START, END]
 
     turns = tokens(row | {"system": b}, template=":{a}{b}", system="Hi")
-    assert tokenizer.decode(turns) == tokenizer.decode(chat(tokenizer, system=b or "Hi", user=f":{a}{b}"))
+    system = b if b.strip() else "Hi"  # a blank cell asks for nothing
+    assert tokenizer.decode(turns) == tokenizer.decode(chat(tokenizer, system=system, user=f":{a}{b}"))
     assert [token for token in turns if token <= END] == [START, END, START, END, START]
 
 

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class OutputFile:
         self._path = path
         self._format = format
         self._retry_errors = retry_errors
+        self._has_rows_to_retry = False  # they stay in the file until there is a new result
         with explained(path, self.progress), ExitStack() as self._descriptors:
             self._check_paths(inputs)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +51,9 @@ class OutputFile:
 
     def append(self, result: Result) -> None:
         with explained(self._path, self.progress):
+            if self._has_rows_to_retry:
+                self._rewrite_without(lambda _, line: self._format.has_error(line))
+                self._has_rows_to_retry = False
             self._write(as_line(result))
             if time.monotonic() - self._sync_time > _SYNC_SECONDS:
                 os.fsync(self._descriptor)
@@ -108,7 +112,7 @@ class OutputFile:
         self.version = earlier.version
 
     def _recover(self) -> None:
-        """Counts the file's rows. Only once it has read them all does it remove those that are to run again."""
+        """Counts the file's rows. Only once it has read them all does it remove the lines that a crash has torn."""
         dropped = set()
         number = 0
         line = b""
@@ -119,7 +123,7 @@ class OutputFile:
         if dropped == {number}:  # as after a kill. This needs no room on a disk that may be full.
             os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - len(line))
         elif dropped:
-            self._rewrite_without(dropped)
+            self._rewrite_without(lambda number, _: number in dropped)
         if number not in dropped and not line.endswith(b"\n"):
             self._write(b"\n")
 
@@ -128,8 +132,9 @@ class OutputFile:
         entry = self._format.read_line(line)
         if entry and self.progress.can_take(entry):
             if entry.error is not None and self._retry_errors:
-                return False
-            self.progress.add(entry)
+                self._has_rows_to_retry = True
+            else:
+                self.progress.add(entry)
             return True
         if not line.strip():
             return True
@@ -140,13 +145,13 @@ class OutputFile:
             "delete the line, or save the file as JSON Lines in UTF-8 if it was converted"
         )
 
-    def _rewrite_without(self, numbers: set[int]) -> None:
+    def _rewrite_without(self, is_dropped: Callable[[int, bytes], bool]) -> None:
         """Replaces the file in one step. The new one is locked before it has the name, and the old one stays so."""
         target = self._path.resolve()
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
             with target.open("rb") as old, draft.open("wb") as new:
-                new.writelines(line for number, line in enumerate(old, 1) if number not in numbers)
+                new.writelines(line for number, line in enumerate(old, 1) if not is_dropped(number, line))
             shutil.copymode(target, draft)
             self._descriptor = self._open_and_lock(draft)
             os.fsync(self._descriptor)

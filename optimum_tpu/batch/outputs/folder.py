@@ -49,6 +49,7 @@ class OutputFolder:
         self._prefix = f"part-{settings.shard[0]:03}-"
         self._part = _Part(format.new_part())
         self._part_seconds = _FIRST_PART_SECONDS
+        self._parts_to_retry: list[int] = []
         with explained(location, self.progress):
             self._has_manifest = self._check_folder()
             self._check_store()
@@ -75,11 +76,19 @@ class OutputFolder:
             if not self._has_manifest and not (self._location / MANIFEST).create(self._manifest.content()):
                 self._check_same_job()
             self._has_manifest = True
-            if not (self._location / self._name(self._next_number)).create(part.writer.content()):
-                raise self._another_job()
-        self._next_number += 1
+            if self._parts_to_retry:
+                self._create_part(self._format.new_part())  # stops any other worker before a row is taken from it
+                for number in self._parts_to_retry:
+                    self._drop_errors(number)
+                self._parts_to_retry = []
+            self._create_part(part.writer)
         for entry in part.entries:
             self.progress.add(entry)
+
+    def _create_part(self, writer: PartWriter) -> None:
+        if not (self._location / self._name(self._next_number)).create(writer.content()):
+            raise self._another_job()
+        self._next_number += 1
 
     def _name(self, number: int) -> str:
         return f"{self._prefix}{number:06}{self._format.suffix}"
@@ -115,7 +124,6 @@ class OutputFolder:
     def _resume(self) -> int:
         """Counts the rows that the parts hold, and returns the next part's number."""
         sizes = self._list_parts()
-        with_errors = []
         for number, entries in zip(sizes, in_parallel(partial(self._read_part, sizes), sizes)):
             for entry in entries:
                 if entry is None or not self.progress.can_take(entry):
@@ -123,11 +131,9 @@ class OutputFolder:
                 if entry.error is None or not self._retry_errors:
                     self.progress.add(entry)
             if self._retry_errors and any(entry and entry.error is not None for entry in entries):
-                with_errors.append(number)
+                self._parts_to_retry.append(number)
         if self._list_parts().keys() != sizes.keys():  # a listing can miss one of the files that appear meanwhile
             raise self._another_job()
-        for number in with_errors:
-            self._drop_errors(number)
         return max(sizes, default=-1) + 1
 
     def _list_parts(self) -> dict[int, int]:

@@ -1,5 +1,6 @@
 """Chooses a job's format and its kind of output."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from optimum_tpu.batch.outputs.output import Output
 from optimum_tpu.batch.outputs.parquet import Parquet
 from optimum_tpu.batch.readers.files import InputFile
 from optimum_tpu.batch.readers.inputs import Input
+from optimum_tpu.batch.readers.sources import COMPRESSED_SUFFIXES
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.storage import Location
+from optimum_tpu.errors import InvalidInputError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -21,11 +24,14 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 def default_format(location: Location) -> str:
     """Returns the format that an output's name tells."""
     name = location.path.rstrip("/").lower()
-    if not location.is_local:
-        return "jsonl" if name.endswith(_JSON_SUFFIXES) else "parquet"
     path = Path(location.path)
-    was_begun_as_lines = path.is_file() and manifest_beside(path).exists()  # version 1 wrote them under any name
-    return "parquet" if name.endswith(".parquet") and not was_begun_as_lines else "jsonl"
+    if location.is_local and os.path.isfile(path) and manifest_beside(path).exists():
+        return "jsonl"  # version 1 wrote that under any name
+    if name.endswith(COMPRESSED_SUFFIXES):
+        raise InvalidInputError(f"{location} would not be compressed, as its name says: end it in .jsonl or .parquet")
+    if location.is_local:
+        return "parquet" if name.endswith(".parquet") else "jsonl"
+    return "jsonl" if name.endswith(_JSON_SUFFIXES) else "parquet"
 
 
 def make_format(settings: Settings, inputs: Sequence[Input], model: str) -> Format:

@@ -18,6 +18,7 @@ from optimum_tpu.batch.readers.columns import common_type
 from optimum_tpu.batch.readers.inputs import Input
 from optimum_tpu.batch.summary import Entry
 from optimum_tpu.batch.values import as_text, quoted
+from optimum_tpu.errors import InvalidInputError
 
 _ROWS_AT_ONCE = 256  # that wait as Python objects, which are many times larger than Arrow's
 _TOKEN = {"token": pa.string(), "logprob": pa.float64(), "bytes": pa.list_(pa.uint8())}
@@ -119,6 +120,12 @@ def _type_among(inputs: Sequence[Input], names: Sequence[str]) -> pa.DataType | 
     if not types:
         return None
     common = common_type(types)
+    try:
+        pa.array([None], common)
+    except pa.ArrowNotImplementedError:  # an extension type within a list or a struct
+        raise InvalidInputError(
+            f"`{names[-1]}` is of {common}, which cannot be copied: join it by `id` later"
+        ) from None
     return pa.string() if pa.types.is_null(common) else common
 
 
@@ -129,7 +136,7 @@ def _fitted(value: Any, type: pa.DataType) -> Any:
     if pa.types.is_string(type) or pa.types.is_large_string(type):
         value = as_text(value)
     with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
-        stored = pa.scalar(value, type)
+        (stored,) = pa.array([value], type)
         if not pa.types.is_integer(type) or stored.as_py() == value:
             return value
-    raise ValueError(f"holds {type}, not {quoted(value)}")
+    raise ValueError(f"holds {type}, not {quoted(value)}: an output of JSON Lines takes any value")

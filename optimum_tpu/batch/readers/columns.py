@@ -7,7 +7,14 @@ from typing import Any
 import pyarrow
 
 Columns = dict[str, pyarrow.DataType]  # by the input's own spelling
+
+
+class _LongInteger:
+    """The kind of an integer that a float would round."""
+
+
 _TYPES = {
+    _LongInteger: pyarrow.int64(),
     bool: pyarrow.bool_(),
     int: pyarrow.int64(),
     float: pyarrow.float64(),
@@ -16,6 +23,7 @@ _TYPES = {
     type(None): pyarrow.null(),
 }
 _INT64 = range(-(2**63), 2**63)
+_EXACT_IN_FLOAT = 2**53
 _MAX_COLUMNS = 1000  # rows of JSON can each have keys of their own
 
 
@@ -28,20 +36,34 @@ class ColumnSurvey:
     def add(self, row: Mapping[Any, Any]) -> None:
         for name, value in row.items():
             if name in self._kinds or len(self._kinds) < _MAX_COLUMNS:
-                is_too_large = type(value) is int and value not in _INT64
-                self._kinds.setdefault(name, set()).add(str if is_too_large else type(value))
+                self._kinds.setdefault(name, set()).add(_kind_of(value))
 
     def columns(self) -> Columns:
         """Returns the columns. One that holds lists, objects or values of several kinds is text."""
-        return {
-            name: common_type(_TYPES.get(kind, pyarrow.string()) for kind in kinds)
-            for name, kinds in self._kinds.items()
-        }
+        return {name: _type_for(kinds) for name, kinds in self._kinds.items()}
+
+
+def _kind_of(value: Any) -> type:
+    if type(value) is not int or abs(value) <= _EXACT_IN_FLOAT:
+        return type(value)
+    return _LongInteger if value in _INT64 else str
+
+
+def _type_for(kinds: set[type]) -> pyarrow.DataType:
+    if kinds >= {_LongInteger, float}:
+        return pyarrow.string()
+    return common_type(_TYPES.get(kind, pyarrow.string()) for kind in kinds)
 
 
 def columns_of(schema: pyarrow.Schema) -> Columns:
-    """Returns a schema's columns, with the type of its values for one that is stored as a dictionary."""
-    return {x.name: x.type.value_type if pyarrow.types.is_dictionary(x.type) else x.type for x in schema}
+    return {column.name: _plain(column.type) for column in schema}
+
+
+def _plain(type: pyarrow.DataType) -> pyarrow.DataType:
+    """Returns the type of a dictionary's values, text for JSON, and any other type as it is."""
+    if pyarrow.types.is_dictionary(type):
+        return type.value_type
+    return pyarrow.string() if getattr(type, "extension_name", None) == "arrow.json" else type
 
 
 def common_type(types: Iterable[pyarrow.DataType]) -> pyarrow.DataType:

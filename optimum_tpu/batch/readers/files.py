@@ -16,7 +16,7 @@ from optimum_tpu.batch.readers.columns import Columns, ColumnSurvey, columns_of
 from optimum_tpu.batch.readers.formats import detect_format, named_format, read_records
 from optimum_tpu.batch.readers.inputs import IsWanted
 from optimum_tpu.batch.readers.listing import list_files
-from optimum_tpu.batch.readers.parquet import read_footer, read_parquet
+from optimum_tpu.batch.readers.parquet import check_pages, read_footer, read_parquet
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.readers.sources import Source
 from optimum_tpu.batch.settings import Settings
@@ -38,7 +38,7 @@ class InputFile:
     def scan(cls, location: Location, settings: Settings, sample: bool = True) -> "InputFile":
         """Finds the faults that would stop the job, now and not hours into it.
 
-        Local text is read whole. Of remote text, only a `sample` is read, or nothing.
+        A local file is read whole. Of remote text, only a `sample` is read, or nothing.
         """
         with _explained(location):
             source = Source(location, location.stamp())
@@ -50,6 +50,8 @@ class InputFile:
                 schema, rows = read_footer(source)
                 columns = columns_of(schema)
                 check_columns(location.name, columns, settings.fields)
+                if location.is_local:
+                    check_pages(source, settings.fields)
             elif location.is_local:
                 rows, columns = _survey(read_records(source, format, settings), settings.fields)
             elif sample:
@@ -149,5 +151,5 @@ def _explained(location: Location) -> Iterator[None]:
         raise
     except UnicodeError as error:
         raise InvalidInputError(f"cannot decode {location} ({error}): save it as UTF-8, or pass --encoding") from error
-    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise InvalidInputError(f"cannot read {location}: {cause_of(error)}") from error

@@ -67,7 +67,7 @@ def read_records(
         if format == "json":
             yield from read_json(file, name)
         elif format == "text":
-            yield from read_text(file, name)
+            yield from read_text(file, name, is_encoding_named=settings.encoding is not None)
         else:
             yield from read_table(file, name, settings.fields, quoted=format == "csv")
 
@@ -76,8 +76,6 @@ def _check_is_plain_text(source: Source, settings: Settings) -> None:
     """Refuses a .txt file that begins like another format. Excel saves tables so, and Notepad any file."""
     with source.open_text(settings.encoding, glance=True) as file:
         first_line = next((line for line in file if line.strip()), "")
-    if "\0" in first_line and settings.encoding is None:
-        raise InvalidInputError(f"{source.location} has zero bytes: name its encoding, as in --encoding utf-16-le")
     value = from_json(first_line)
     if first_line.strip() == "[" or (isinstance(value, dict) and settings.fields.has_prompt(value)):
         other = "json"

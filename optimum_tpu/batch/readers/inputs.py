@@ -40,13 +40,18 @@ def total_rows(inputs: Sequence[Input]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
+def is_cut_in_stretches(inputs: Sequence[Input]) -> bool:
+    """Whether a shard's rows lie together, so that no shard has to fetch all of the inputs."""
+    return all(input.is_remote and input.format == "parquet" for input in inputs)
+
+
 def shard_positions(inputs: Sequence[Input], shard: tuple[int, int]) -> range:
-    """Returns the positions of a shard's rows. Remote Parquet is cut in stretches, so that no shard fetches it all."""
+    """Returns the positions of a shard's rows."""
     index, count = shard
     total = total_rows(inputs)
     if total is None:
         return range(index, UNKNOWN_END, count)
-    if all(input.is_remote and input.format == "parquet" for input in inputs):
+    if is_cut_in_stretches(inputs):
         return range(total * index // count, total * (index + 1) // count)
     return range(index, total, count)
 

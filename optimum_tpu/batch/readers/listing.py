@@ -2,8 +2,12 @@
 
 import glob
 import logging
+import os
+import re
 from dataclasses import replace
 from pathlib import PurePath
+
+from fsspec.utils import glob_translate
 
 from optimum_tpu.batch.readers.formats import named_format
 from optimum_tpu.batch.settings import Settings
@@ -21,42 +25,54 @@ class NoSuchInput(InvalidInputError):
 
 
 def list_files(location: Location, settings: Settings, output: Location | None) -> list[Location]:
-    """Returns the files in the order of their paths. A folder or a pattern never includes the job's own output."""
+    """Returns the files, in the order of their paths."""
     kind = location.kind()
     if kind == "file":
         return [location]
     if kind == "directory":
-        return _data_files(location, _found(location, location.descendants(), output), settings)
+        _refuse_output_among(location / "**", output)
+        return _data_files(location, _visible(location, location.descendants()), settings)
     if kind is not None:
         raise InvalidInputError(f"{location} is a pipe or a device: name files, which can be read again to resume")
-    matches = _found(location, location.matches(), output) if glob.has_magic(location.name) else []
-    if not matches:
+    if not glob.has_magic(location.name) or not (matches := _matches(location, output)):
         raise NoSuchInput(location.name)
     return matches
 
 
-def _found(origin: Location, paths: list[str], output: Location | None) -> list[Location]:
-    """Returns the files at the paths that a folder or a pattern gave, without the hidden ones."""
-    base = _fixed_part(origin)
+def _matches(pattern: Location, output: Location | None) -> list[Location]:
+    _refuse_output_among(pattern, output)
+    parts = pattern.name.rstrip("/").split("/")
+    varying = len(parts) - next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    path = "/".join(pattern.path.rstrip("/").split("/")[:-varying]) or pattern.filesystem.root_marker
+    base = replace(pattern, name="/".join(parts[:-varying]), path=path)
+    asks_for_hidden = any(part.startswith(_HIDDEN) for part in parts[-varying:])
+    return _visible(base, pattern.matches(), hidden=() if asks_for_hidden else _HIDDEN)
+
+
+def _refuse_output_among(pattern: Location, output: Location | None) -> None:
+    """Refuses an output that a resumed job, or another shard, would take for input."""
+    if output is None or output.filesystem.protocol != pattern.filesystem.protocol:
+        return
+    matcher = re.compile(glob_translate(os.path.normpath(pattern.path)))
+    path = os.path.normpath(output.path)
+    part = "part.parquet" if named_format(output) in (None, "parquet") else "part.jsonl"
+    if matcher.match(path) or matcher.match(f"{path}/{part}"):
+        raise InvalidInputError(f"{output} would be among the inputs, {pattern}: put the output elsewhere")
+
+
+def _visible(base: Location, paths: list[str], hidden: tuple[str, ...] = _HIDDEN) -> list[Location]:
+    """Returns the files at these paths below `base`, without the hidden ones."""
     files = []
     for path in paths:
         relative = PurePath(path).relative_to(base.path)
         file = base / str(relative) if base.name else replace(base, name=str(relative), path=path)
-        is_hidden = any(part.startswith(_HIDDEN) for part in relative.parts)
-        is_output = output and (file.lies_in(output) or file.lies_in(replace(output, path=f"{output.path}.job")))
-        if relative.parts and not (is_hidden or is_output or path.endswith("/")):
+        if path.endswith("/") or not relative.parts:  # a store's marker for a folder
+            continue
+        if not any(part.startswith(hidden) for part in relative.parts):
             files.append(file)
+        elif relative.name.startswith("_") and named_format(file):
+            logger.warning(f"{file} is skipped, since its name begins with an underscore.")
     return files
-
-
-def _fixed_part(origin: Location) -> Location:
-    """Returns the folder itself, or the one in which a pattern begins."""
-    if origin.kind() == "directory":
-        return origin
-    parts = origin.name.rstrip("/").split("/")
-    varying = len(parts) - next(index for index, part in enumerate(parts) if glob.has_magic(part))
-    path = "/".join(origin.path.rstrip("/").split("/")[:-varying]) or origin.filesystem.root_marker
-    return replace(origin, name="/".join(parts[:-varying]), path=path)
 
 
 def _data_files(folder: Location, files: list[Location], settings: Settings) -> list[Location]:

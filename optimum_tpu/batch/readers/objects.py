@@ -36,6 +36,8 @@ class InputObject:
             table = _from_frame(rows, fields)
         elif isinstance(rows, pyarrow.Table | pyarrow.RecordBatch):
             table = _from_arrow(pyarrow.table(rows), fields)
+        elif _is_a(rows, "datasets", "DatasetDict"):
+            raise InvalidInputError(f"`inputs` must be one split of the DatasetDict, which has {', '.join(rows)}")
         else:
             return cls(lambda: rows)
         check_columns(f"the {type(rows).__name__}", table.columns, fields)
@@ -60,9 +62,18 @@ def _is_a(value: Any, package: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
+def _used_once(names: list[Any], fields: Fields) -> list[Any]:
+    used = fields.used(names)
+    if repeated := [name for name in used if names.count(name) > 1]:
+        raise InvalidInputError(f"two columns are named `{repeated[0]}`: rename one")
+    return used
+
+
 def _from_arrow(table: pyarrow.Table, fields: Fields) -> InputObject:
+    used = _used_once(table.column_names, fields)
+
     def read() -> Iterator[dict[str, Any]]:
-        for batch in table.select(fields.used(table.column_names)).to_batches(_ROWS_AT_ONCE):
+        for batch in table.select(used).to_batches(_ROWS_AT_ONCE):
             yield from batch.to_pylist()
 
     return InputObject(read, table.num_rows, columns_of(table.schema))
@@ -78,9 +89,7 @@ def _from_frame(frame: Any, fields: Fields) -> InputObject:
     """Takes a named index as a column. Columns of Python objects stay that, since Arrow would force them to a type."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    used = fields.used(frame.columns)
-    if len(frame[used].columns) > len(used):
-        raise InvalidInputError("two columns of the DataFrame have the same name: rename one")
+    used = _used_once(list(frame.columns), fields)
 
     def read() -> Iterator[dict[str, Any]]:
         for start in range(0, len(frame), _ROWS_AT_ONCE):
@@ -92,14 +101,19 @@ def _from_frame(frame: Any, fields: Fields) -> InputObject:
     return InputObject(read, len(frame), columns | {str(name): _type_of(frame[name]) for name in used})
 
 
+def _is_typed(series: Any) -> bool:
+    """Whether a column has a type that Arrow knows."""
+    return series.dtype != object and not hasattr(series, "sparse")
+
+
 def _cells(series: Any) -> list[Any]:
-    if series.dtype != object:
+    if _is_typed(series):
         return pyarrow.array(series).to_pylist()
     return [None if is_missing else _without_numpy(value) for value, is_missing in zip(series, series.isna())]
 
 
 def _type_of(series: Any) -> pyarrow.DataType:
-    if series.dtype != object:
+    if _is_typed(series):
         return columns_of(pyarrow.schema([("cell", pyarrow.array(series.iloc[:1]).type)]))["cell"]
     survey = ColumnSurvey()
     for cell in _cells(series):

@@ -62,7 +62,8 @@ class Source:
 
     def check_unchanged(self) -> None:
         if self.location.stamp() != self.stamp:
-            raise InvalidInputError(f"{self.location} changed while the job ran: put it back, or start a new output")
+            way_out = "run the job again once it has its old contents, or start a new output"
+            raise InvalidInputError(f"{self.location} changed while the job ran: {way_out}")
 
 
 class _CheckedReader(RangeReader):

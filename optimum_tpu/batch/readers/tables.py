@@ -66,6 +66,8 @@ def read_table(file: TextIO, name: str, fields: Fields, quoted: bool = True) -> 
     """Yields the rows below the header. Unless the table is `quoted`, it has tabs and a quote is plain text."""
     csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_FIELD))
     head = list(islice(file, _HEAD_LINES))
+    if not _has_text(head) and len(head) < _HEAD_LINES:
+        return
     header = _choose_header(head, name, fields, _SEPARATORS if quoted else "\t")
     _check_unique_names(header, name, fields)
     names = header.names
@@ -116,9 +118,7 @@ def _choose_header(head: list[str], name: str, fields: Fields, separators: str) 
 
 
 def _no_header_error(head: list[str], name: str, fields: Fields, separators: str) -> InvalidInputError:
-    first_line = next((line.strip() for line in head if line.strip()), None)
-    if first_line is None:
-        return InvalidInputError(f"{name} has no rows")
+    first_line = next((line.strip() for line in head if line.strip()), "")
     likeliest_separator = max(separators, key=first_line.count)
     no_prompt = fields.no_prompt_message(first_line.split(likeliest_separator))
     cause = decoding_problem(first_line) or f"{no_prompt}, and --format text reads a prompt from each line"
