@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pyarrow
@@ -18,13 +19,20 @@ import transformers
 
 from optimum_tpu import disk_cache
 from optimum_tpu.errors import OptimumTPUError
+from optimum_tpu.options import LoadOptions
 from optimum_tpu.tools.bench.results import Result
 
 # Few tokens and many bytes: the rows run quickly, and a job that kept them would grow by a kilobyte for each.
 _LONG_WORDS = [f"{i:02}" * 128 for i in range(64)]
 _WORDS_IN_A_ROW = 4
 _ROW_GROUP = 10_000
-_WARM_UP_ROWS = 1000
+_OPTIONS: dict[str, Any] = {"tensor_parallel": 1, "max_batch_size": 32, "max_step_tokens": 128}
+# The compiler's memory, for a shape that a job meets by chance, would swamp all else.
+_COMPILE_ALL = f"""
+import sys
+from optimum_tpu.loading.load import LoadOptions, load_pretrained
+load_pretrained(sys.argv[1], LoadOptions(**{_OPTIONS})).warm_up()
+"""
 _SAMPLE_SECONDS = 0.02
 
 
@@ -35,12 +43,8 @@ def measure(sizes: Sequence[int] = (100_000, 1_000_000)) -> list[Result]:
     """
     with tempfile.TemporaryDirectory() as scratch:
         model = _save_toy_model(Path(scratch, "model"))
-
-        def peak_at(name: str, rows: int) -> float:
-            return _peak_mebibytes(model, _write_rows(Path(scratch, f"{name}.parquet"), rows))
-
-        peak_at("warm-up", _WARM_UP_ROWS)  # fills the compile cache
-        peaks = [peak_at(str(index), size) for index, size in enumerate(sizes)]
+        subprocess.run([sys.executable, "-c", _COMPILE_ALL, model], env=_environment(model), check=True)
+        peaks = [_peak_mebibytes(model, _write_rows(Path(scratch, f"{size}.parquet"), size)) for size in sizes]
     return [
         Result(f"batch job, peak memory at {size:,} rows", peak, "MiB", details={"of the smallest": peak / peaks[0]})
         for size, peak in zip(sizes, peaks)
@@ -67,16 +71,18 @@ def _save_toy_model(folder: Path) -> Path:
     return folder
 
 
+def _environment(model: Path) -> dict[str, str]:
+    return os.environ | {"JAX_PLATFORMS": "cpu", disk_cache.VARIABLE: str(model.parent / "cache")}
+
+
 def _peak_mebibytes(model: Path, prompts: Path) -> float:
     """Runs a job and returns its peak memory. It is sampled, since Linux starts a child's peak at its parent's."""
-    command = [sys.executable, "-m", "optimum_tpu", "batch", "--model-id", str(model), "--num-shard", "1"]
+    command = [sys.executable, "-m", "optimum_tpu", "batch", "--model-id", str(model), *LoadOptions(**_OPTIONS).flags]
     command += ["--input", str(prompts), "--column", "review", "--keep", "review"]
     command += ["--output", f"{prompts}.out.parquet", "--max-new-tokens", "1"]
-    command += ["--max-batch-size", "8"]  # few shapes: the compiler's memory, for one met by chance, would swamp all
     log = Path(f"{prompts}.log")
     peak = 0
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", disk_cache.VARIABLE: str(model.parent / "cache")}
-    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, env=environment) as child:
+    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr, env=_environment(model)) as child:
         process = psutil.Process(child.pid)
         while child.poll() is None:
             with suppress(psutil.NoSuchProcess):
