@@ -9,10 +9,9 @@ from optimum_tpu.batch.parameters import boolean, converted, is_blank, whole_num
 from optimum_tpu.batch.values import from_json, is_list_of_objects
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation, Tool, ToolChoice
-from optimum_tpu.text.schemas import Json, closed
+from optimum_tpu.text.schemas import NO_ARGUMENTS, Json, closed
 
 MAX_CHOICES = 128
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 # An object with none of these is an example of an answer. As a schema it would allow anything.
 _SCHEMA_KEYWORDS = frozenset("type properties required items enum const pattern $ref anyOf oneOf allOf".split())
 
@@ -99,7 +98,7 @@ def _tool(tool: Mapping[str, Any]) -> Tool:
     if tool.get("type", "function") == "function" and isinstance(function, Mapping):
         name = function.get("name")
         description = function.get("description") or ""
-        parameters = from_json(function.get("parameters")) or _NO_PARAMETERS
+        parameters = from_json(function.get("parameters")) or NO_ARGUMENTS
         if name and isinstance(name, str) and isinstance(description, str) and isinstance(parameters, dict):
             return Tool(name, description, parameters, bool(function.get("strict")))
     raise ValueError("a list of functions, each with a `name`, and a schema as its `parameters`")

@@ -8,6 +8,7 @@ from optimum_tpu.errors import InvalidInputError
 
 Json = dict[str, Any]
 GrammarSource = Mapping[str, Any] | str  # a JSON schema, or a regular expression
+NO_ARGUMENTS: Json = {"type": "object", "properties": {}, "additionalProperties": False}  # of a tool that declares none
 MAX_SCHEMA_CHARACTERS = 100_000
 MAX_SCHEMA_DEPTH = 64
 _MAX_UNION_DEPTH = 2  # a `$ref` can lead back to its own union

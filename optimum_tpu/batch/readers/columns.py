@@ -56,10 +56,10 @@ def _type_for(kinds: set[type]) -> pyarrow.DataType:
 
 
 def columns_of(schema: pyarrow.Schema) -> Columns:
-    return {column.name: _plain(column.type) for column in schema}
+    return {column.name: plain_type(column.type) for column in schema}
 
 
-def _plain(type: pyarrow.DataType) -> pyarrow.DataType:
+def plain_type(type: pyarrow.DataType) -> pyarrow.DataType:
     """Returns the type of a dictionary's values, text for JSON, and any other type as it is."""
     if pyarrow.types.is_dictionary(type):
         return type.value_type

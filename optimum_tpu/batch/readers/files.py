@@ -38,12 +38,12 @@ class InputFile:
     def scan(cls, location: Location, settings: Settings, sample: bool = True) -> "InputFile":
         """Finds the faults that would stop the job, now and not hours into it.
 
-        A local file is read whole. Of remote text, only a `sample` is read, or nothing.
+        A local file is read whole. Of remote text, only a `sample` is read; without that, its name is trusted.
         """
         with _explained(location):
             source = Source(location, location.stamp())
-            format = None if location.is_local or sample else settings.format or named_format(location)
-            format = format or detect_format(source, settings)
+            named = settings.format or named_format(location)
+            format = named if named and not sample else detect_format(source, settings)
             rows: int | None = None
             columns = {}
             if format == "parquet":

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow
 
 from optimum_tpu.batch.fields import Fields
-from optimum_tpu.batch.readers.columns import Columns, ColumnSurvey, columns_of
+from optimum_tpu.batch.readers.columns import Columns, ColumnSurvey, columns_of, plain_type
 from optimum_tpu.batch.readers.files import check_columns
 from optimum_tpu.batch.readers.inputs import IsWanted
 from optimum_tpu.batch.readers.records import Record
@@ -114,7 +114,7 @@ def _cells(series: Any) -> list[Any]:
 
 def _type_of(series: Any) -> pyarrow.DataType:
     if _is_typed(series):
-        return columns_of(pyarrow.schema([("cell", pyarrow.array(series.iloc[:1]).type)]))["cell"]
+        return plain_type(pyarrow.array(series.iloc[:1]).type)
     survey = ColumnSurvey()
     for cell in _cells(series):
         survey.add({"cell": cell})

@@ -9,14 +9,14 @@ from optimum_tpu.server.protocols.chat_messages import ChatMessages
 from optimum_tpu.server.protocols.openai import OpenAIBody
 from optimum_tpu.server.settings import MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Conversation, Effort, Tool, ToolChoice
-from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.schemas import NO_ARGUMENTS, Json
 
 
 class Function(Body):
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str = ""
     parameters: Json = Field(
-        {"type": "object", "properties": {}, "additionalProperties": False},
+        NO_ARGUMENTS,
         validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
     )
     strict: bool = False

@@ -11,7 +11,7 @@ from optimum_tpu.server.protocols.agents.fields import ToolName, by_type
 from optimum_tpu.server.protocols.base import Body
 from optimum_tpu.server.settings import MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Tool, ToolError, paragraphs
-from optimum_tpu.text.schemas import Json
+from optimum_tpu.text.schemas import NO_ARGUMENTS, Json
 
 FREE_TEXT = "input"  # the one parameter of the function that stands for a custom tool
 _FREE_TEXT_SCHEMA = {
@@ -26,7 +26,7 @@ class FunctionTool(Body):
     type: Literal["function"]
     name: ToolName
     description: str = ""
-    parameters: Json = Field({"type": "object", "properties": {}, "additionalProperties": False})
+    parameters: Json = Field(NO_ARGUMENTS)
     strict: bool = False
     defer_loading: bool = False  # every tool is shown
 
