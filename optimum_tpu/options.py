@@ -1,7 +1,9 @@
 """The one list of load options, shared by Python, the command line and the server."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 
@@ -17,6 +19,21 @@ _REFUSED_METHODS = {
     "bitsandbytes-fp4": "int4 also rounds any checkpoint to 4 bits",
     "exl2": "load a GPTQ or AWQ checkpoint of the model, or the original one with int4",
 }
+BASE_ADAPTER = "__base__"  # peft's name for no adapter
+
+
+class AdapterSource(NamedTuple):
+    name: str
+    model_id: str
+    revision: str | None = None
+
+    @classmethod
+    def of(cls, name: str, location: str) -> "AdapterSource":
+        """Takes a folder, or a Hub id that may end in `@revision`."""
+        if not (isinstance(name, str) and name and name != BASE_ADAPTER and location):
+            raise InvalidInputError(f"an adapter needs a name other than {BASE_ADAPTER}, and a Hub id or a folder")
+        model_id, _, revision = (location, "", "") if os.path.isdir(location) else location.partition("@")
+        return cls(name, model_id, revision or None)
 
 
 def _option(help: str, kind: type = str, *, flag: str | None = None, choices: tuple[str, ...] | None = None) -> Any:
@@ -82,6 +99,11 @@ class LoadOptions:
     kernels: str | None = _option(
         "portable uses no tuned kernel (default: auto, those that pass their check)", choices=("auto", "portable")
     )
+    lora_adapters: str | Mapping[str, str | os.PathLike] | None = _option(
+        "LoRA adapters that requests may choose, as NAME=ID,NAME=ID; an ID alone is its own name"
+    )
+    max_loras: int | None = None  # room for adapters that are loaded later, which only Python can do
+    max_lora_rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.quantize:
@@ -93,8 +115,31 @@ class LoadOptions:
             choices = option.metadata.get("choices")
             if choices and value not in choices:
                 raise InvalidInputError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
-            if option.metadata.get("kind") is int and (type(value) is not int or value < 1):
+            if option.type == int | None and (type(value) is not int or value < 1):
                 raise InvalidInputError(f"{option.name} must be a positive integer, not {value!r}")
+        self._check_adapters()
+
+    def _check_adapters(self) -> None:
+        names = [source.name for source in self.adapter_sources]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InvalidInputError(f"lora_adapters (--lora-adapters) has two adapters named {twice[0]!r}")
+        if self.max_loras and self.max_loras < len(names):
+            raise InvalidInputError(f"max_loras is {self.max_loras}, but lora_adapters has {len(names)}")
+        if self.max_lora_rank and not (names or self.max_loras):
+            raise InvalidInputError("max_lora_rank needs max_loras or lora_adapters")
+
+    @property
+    def adapter_sources(self) -> list[AdapterSource]:
+        """The adapters of `lora_adapters`, which may be text as text-generation-inference takes it."""
+        given = self.lora_adapters or {}
+        if isinstance(given, str):
+            entries = [entry.strip().partition("=") for entry in given.split(",") if entry.strip()]
+            pairs = [(x.strip(), y.strip()) if is_named else (x.partition("@")[0], x) for x, is_named, y in entries]
+        elif isinstance(given, Mapping) and all(isinstance(x, str | os.PathLike) for x in given.values()):
+            pairs = [(name, os.fspath(location)) for name, location in given.items()]
+        else:
+            raise InvalidInputError("lora_adapters must map names to Hub ids or folders")
+        return [AdapterSource.of(name, location) for name, location in pairs]
 
     @property
     def rounding(self) -> Rounding | None:
@@ -107,6 +152,8 @@ class LoadOptions:
         words = []
         for option in OPTIONS_WITH_FLAGS:
             if value := getattr(self, option.name):
+                if isinstance(value, Mapping):
+                    value = ",".join(f"{name}={os.fspath(location)}" for name, location in value.items())
                 words += flag_words(flag_of(option), value)
         return words
 

@@ -15,7 +15,7 @@ from jax._src import compilation_cache, compiler
 
 from optimum_tpu import AutoModelForCausalLM, disk_cache
 from optimum_tpu.executor import drawing
-from optimum_tpu.loading import blueprint
+from optimum_tpu.loading import forms
 from tests.models import SMALL_LIMITS, reference
 
 PROMPT = torch.tensor([[5]])
@@ -53,7 +53,7 @@ def start(checkpoint, tmp_path, monkeypatch, runtime):
         assert torch.equal(model.generate(PROMPT, max_new_tokens=3, do_sample=False), checkpoint[1]) or overrides
         return set(work)
 
-    spy(blueprint, "capture", "capture")
+    spy(forms, "capture", "capture")
     spy(drawing, "trace", "capture")
     spy(compiler, "backend_compile_and_load", "compile")
     monkeypatch.setenv(disk_cache.VARIABLE, str(tmp_path))

@@ -28,7 +28,6 @@ _IGNORED_KEYWORDS = (
 )
 _REFUSED_KEYWORDS = (
     "output_attentions",
-    "output_hidden_states",
     "gguf_file",
     "state_dict",
     "ignore_mismatched_sizes",

@@ -22,15 +22,18 @@ class CacheHandle:
     def __init__(self) -> None:
         self.ids: Tensor | None = None  # [batch, length], padding included
         self.mask: Tensor | None = None  # [batch, length], false at padding
+        self.embeddings: dict[int, Tensor] = {}  # `[batch, H]` for each column that was given so
 
-    def store(self, ids: Tensor, mask: Tensor) -> None:
+    def store(self, ids: Tensor, mask: Tensor, embeddings: dict[int, Tensor]) -> None:
         """Records these as all the tokens that were run."""
         self.ids = ids
         self.mask = mask
+        self.embeddings = embeddings
 
     def reset(self) -> None:
         self.ids = None
         self.mask = None
+        self.embeddings = {}
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0 if self.ids is None else self.ids.shape[1]
@@ -54,7 +57,9 @@ class CacheHandle:
 
     def _select(self, rows: Tensor | slice, columns: slice) -> None:
         if self.ids is not None and self.mask is not None:
-            self.store(self.ids[rows, columns], self.mask[rows, columns])
+            ids = self.ids[rows, columns]
+            embeddings = {column: x[rows] for column, x in self.embeddings.items() if column < ids.shape[1]}
+            self.store(ids, self.mask[rows, columns], embeddings)
 
 
 def as_handle(cache: Any) -> CacheHandle:

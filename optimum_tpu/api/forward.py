@@ -1,42 +1,19 @@
 """The forward pass on padded batches, as requests to the engine."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_tpu.api.cache import CacheHandle
 from optimum_tpu.api.lookahead import Lookahead
+from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.engine.engine import Engine
-from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.hidden import HiddenStates
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 
 _IGNORED_LABEL = -100
-
-
-def whole_sequences(input_ids: Any, attention_mask: Tensor | None, cache: CacheHandle) -> tuple[Tensor, Tensor]:
-    """Returns the cached tokens followed by the new ones, and a mask that is false at padding.
-
-    Both are `[batch, length]`, as `attention_mask` must be. `input_ids` is `[batch, new tokens]`.
-    """
-    is_matrix = isinstance(input_ids, Tensor) and input_ids.ndim == 2
-    if not is_matrix or input_ids.is_floating_point() or not input_ids.numel():
-        raise InvalidInputError("`input_ids` must be an integer tensor [batch, length] with at least one token")
-    ids = input_ids.to("cpu", copy=True)
-    mask = torch.ones_like(ids, dtype=torch.bool)
-    if cache.ids is not None and cache.mask is not None:
-        if len(cache.ids) != len(ids):
-            raise InvalidInputError(f"the cache has {len(cache.ids)} sequences, and `input_ids` has {len(ids)}")
-        ids = torch.cat([cache.ids, ids], dim=1)
-        mask = torch.cat([cache.mask, mask], dim=1)
-    if attention_mask is None:
-        return ids, mask
-    if getattr(attention_mask, "shape", None) != ids.shape:
-        raise InvalidInputError(
-            f"`attention_mask` must be {list(ids.shape)}: it covers the cached tokens and the new ones"
-        )
-    return ids, attention_mask.cpu() != 0
 
 
 def check_position_ids(position_ids: Tensor | None, mask: Tensor) -> None:
@@ -62,36 +39,73 @@ def _positions(mask: Tensor) -> Tensor:
     return mask.cumsum(dim=1) - 1
 
 
-def last_logits(
-    engine: Engine, ids: Tensor, mask: Tensor, count: int, fill_padding: bool, lookahead: Lookahead | None
-) -> Tensor:
-    """Returns the logits of the last `count` columns, as float32 `[batch, count, vocabulary]`.
+class Outputs(NamedTuple):
+    """In float32, with zeros at padding."""
 
-    Padding gets zeros. With `fill_padding`, padding that follows a token gets that token's logits.
+    logits: Tensor  # [batch, columns, vocabulary]
+    hidden_states: Tensor | None  # [layers, batch, columns, H]
+
+
+def run(
+    engine: Engine,
+    prompts: Prompts,
+    logit_columns: int,
+    hidden_columns: int = 0,
+    every_layer: bool = True,
+    fill_padding: bool = False,
+    lookahead: Lookahead | None = None,
+) -> Outputs:
+    """Returns the logits and the hidden states of so many of the last columns.
+
+    With `fill_padding`, padding that follows a token gets that token's logits.
     """
-    # In NumPy, which spends a tenth of PyTorch's time on each small operation. A decode loop is here for every token.
-    is_real = mask.numpy()
-    positions = is_real.cumsum(axis=1)[:, -count:] - 1
-    is_wanted = positions >= 0 if fill_padding else is_real[:, -count:]
-    logits = np.empty((len(ids), count, engine.limits.vocab_size), np.float32)
-    logits[~is_wanted] = 0
+    scored = _Columns(prompts.mask.numpy(), logit_columns, fill_padding)
+    tapped = _Columns(prompts.mask.numpy(), hidden_columns, fill_padding=False)
+    logits = np.empty((len(prompts.ids), logit_columns, engine.limits.vocab_size), np.float32)
+    logits[~scored.is_wanted] = 0
     rows = []
     requests = []
-    for row in np.flatnonzero(is_wanted.any(axis=1)).tolist():
-        prompt = ids.numpy()[row, is_real[row]].tolist()
-        if lookahead and count == 1 and (known := lookahead.next_logits(row, prompt)) is not None:
+    for row in np.flatnonzero(scored.is_wanted.any(axis=1) | tapped.is_wanted.any(axis=1)).tolist():
+        known = lookahead.next_logits(row, prompts.tokens(row)) if lookahead and logit_columns == 1 else None
+        if known is not None:
             logits[row] = known
             continue
-        first_position = int(positions[row, is_wanted[row]][0])
+        hidden_states = HiddenStates(positions, every_layer) if (positions := tapped.positions(row)) else None
         rows.append(row)
-        requests.append(Request(prompt, max_new_tokens=0, logits=len(prompt) - first_position))
+        requests.append(
+            prompts.request(row, max_new_tokens=0, logits=len(scored.positions(row)), hidden_states=hidden_states)
+        )
 
+    hidden = None
     for update in engine.stream(requests):
         row = rows[update.index]
-        columns = np.flatnonzero(is_wanted[row])
-        for column, offset in zip(columns, positions[row, columns] - positions[row, columns[0]]):
+        for column, offset in scored.offsets(row):
             logits[row, column] = update.logits[offset]
-    return torch.from_numpy(logits)
+        if (states := update.hidden_states) is not None:
+            _, layers, width = states.shape
+            if hidden is None:
+                hidden = np.zeros((layers, len(prompts.ids), hidden_columns, width), np.float32)
+            hidden[:, row, tapped.is_wanted[row]] = states.swapaxes(0, 1)
+    return Outputs(torch.from_numpy(logits), None if hidden is None else torch.from_numpy(hidden))
+
+
+class _Columns:
+    """The last `count` columns of a padded batch, and the positions that they have in its unpadded rows."""
+
+    def __init__(self, is_real: np.ndarray, count: int, fill_padding: bool) -> None:
+        first = is_real.shape[1] - count
+        self._positions = is_real.cumsum(axis=1)[:, first:] - 1
+        self.is_wanted = self._positions >= 0 if fill_padding else is_real[:, first:]
+
+    def positions(self, row: int) -> range:
+        """Returns the positions of the wanted columns, which reach to the row's end."""
+        wanted = self._positions[row, self.is_wanted[row]]
+        return range(int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else range(0)
+
+    def offsets(self, row: int) -> Iterator[tuple[int, int]]:
+        """Yields each wanted column, with its index among `positions`."""
+        columns = np.flatnonzero(self.is_wanted[row])
+        return zip(columns, self._positions[row, columns] - self.positions(row).start)
 
 
 def causal_loss(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from optimum_tpu.api import processors
 from optimum_tpu.api.ngrams import NoRepeatedNGrams
+from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.engine.waiting import next_item
 
 _CRITERIA_OF_THE_ENGINE = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
+_PROCESSORS_THAT_READ_IDS = (hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGramLogitsProcessor)
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,17 @@ class Generation:
 
 
 def prepare(
-    ids: Tensor, mask: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any, vocab_size: int
+    ids: Tensor, prompts: Prompts, logits_processor: Any, stopping_criteria: Any, config: Any, vocab_size: int
 ) -> Generation | None:
-    """Returns the call as requests, or None if it needs transformers' loop. `ids` and `mask` are `[batch, length]`."""
+    """Returns the call as requests, or None if it needs transformers' loop.
+
+    `ids` `[batch, length]` are those that the result starts with. A prompt of embeddings may have none.
+    """
+    mask = prompts.mask
+    if prompts.embeddings:
+        if any(isinstance(processor, _PROCESSORS_THAT_READ_IDS) for processor in logits_processor):
+            return None
+        mask = torch.ones_like(ids, dtype=torch.bool)
     eos_token_ids = set()
     for criterion in stopping_criteria:
         if type(criterion) is hf.EosTokenCriteria:
@@ -46,15 +56,15 @@ def prepare(
     max_new_tokens = max(1, stopping_criteria.max_length - ids.shape[1])
     ngram_size = settings.no_repeat_ngram_size
     requests = [
-        Request(
-            prompt=padded_prompt[is_real].tolist(),
+        prompts.request(
+            row,
             max_new_tokens=max_new_tokens,
             sampling=replace(settings.sampling, choice=row),
             eos_token_ids=eos_token_ids,
             min_new_tokens=settings.min_new_tokens,
             constraint=NoRepeatedNGrams(ngram_size, padded_prompt.tolist(), vocab_size) if ngram_size else None,
         )
-        for row, (padded_prompt, is_real) in enumerate(zip(ids.numpy(), mask.numpy()))
+        for row, padded_prompt in enumerate(ids.numpy())
     ]
     pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     host_criteria = [criterion for criterion in stopping_criteria if type(criterion) not in _CRITERIA_OF_THE_ENGINE]

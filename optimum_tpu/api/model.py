@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields
 from typing import Any, NoReturn
@@ -14,7 +15,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
 from optimum_tpu.api.cache import as_handle
+from optimum_tpu.api.calls import Calls
+from optimum_tpu.api.changing import ChangingMixin
 from optimum_tpu.api.lookahead import Lookahead
+from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.load import Loaded
 
@@ -25,13 +29,7 @@ _CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutput
 _FILL_PADDING = "_fill_padding"
 _LOOKAHEAD = "_lookahead"  # the keyword by which a `Lookahead` passes through transformers' loop to `forward`
 _NO_GRADIENTS = "there are no gradients, so train with transformers or accelerate"
-_REFUSED_ARGUMENTS = (
-    "output_attentions",
-    "output_hidden_states",
-    "output_router_logits",
-    "inputs_embeds",
-    "assistant_early_exit",
-)
+_REFUSED_ARGUMENTS = ("output_attentions", "output_router_logits", "assistant_early_exit")
 
 
 class _Output(CausalLMOutputWithPast):
@@ -52,11 +50,15 @@ def _has_token_types(token_type_ids: Tensor | None) -> bool:
     return token_type_ids is not None and bool(token_type_ids.any())
 
 
+def _rows(inputs: Any) -> int:
+    return len(inputs) if isinstance(inputs, Tensor) and inputs.ndim else 1
+
+
 def _refuse_arguments(arguments: dict[str, Any]) -> None:
     """Raises for the first of these that is given."""
     for name, value in arguments.items():
         if _is_given(value):
-            raise UnsupportedError(f"`{name}` is not supported: the model takes token ids, and gives logits or tokens")
+            raise UnsupportedError(f"`{name}` is not supported: the model gives logits, hidden states or tokens")
 
 
 def _refused_method(name: str, way_out: str = "use transformers' own model for that") -> Any:
@@ -68,7 +70,7 @@ def _refused_method(name: str, way_out: str = "use transformers' own model for t
     return refuse
 
 
-class Model(PreTrainedModel, GenerationMixin):
+class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
     """Takes and returns tensors on the CPU. Threads may call it at once, and then share the engine's batch."""
 
     def __init__(self, loaded: Loaded) -> None:
@@ -77,6 +79,7 @@ class Model(PreTrainedModel, GenerationMixin):
         loaded.config._experts_implementation = "eager"
         super().__init__(loaded.config)
         self._loaded = loaded
+        self._calls = Calls()
         self.generation_config = loaded.generation_config
         self.eval()
 
@@ -86,6 +89,7 @@ class Model(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         *,
         position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,
@@ -93,6 +97,8 @@ class Model(PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
         cache_position: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        adapter_names: Sequence[str] | None = None,
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
@@ -101,36 +107,57 @@ class Model(PreTrainedModel, GenerationMixin):
         lookahead = others.pop(_LOOKAHEAD, None)
         _refuse_arguments({**others, "token_type_ids": _has_token_types(token_type_ids)})
         handle = as_handle(cache if cache is not None else past_key_values)
-        ids, mask = forward.whole_sequences(input_ids, attention_mask, handle)
+        new_inputs = input_ids if inputs_embeds is None else inputs_embeds
+        adapters = self._calls.adapters if adapter_names is None else None
+        adapters = adapters or self._adapters_of(adapter_names, _rows(new_inputs))
+        prompts = Prompts.of(input_ids, inputs_embeds, attention_mask, handle, adapters)
+        mask = prompts.mask
         forward.check_position_ids(position_ids, mask)
         forward.check_cache_position(cache_position, mask)
 
-        new_tokens = input_ids.shape[1]
+        new_tokens = new_inputs.shape[1]
         computed_columns = new_tokens
         if isinstance(logits_to_keep, int) and logits_to_keep and labels is None:
             computed_columns = min(logits_to_keep, new_tokens)
-        logits = forward.last_logits(self._loaded.engine, ids, mask, computed_columns, fill_padding, lookahead)
+        logits, hidden = forward.run(
+            self._loaded.engine,
+            prompts,
+            logit_columns=computed_columns,
+            hidden_columns=new_tokens if self._wants_hidden_states(output_hidden_states) else 0,
+            fill_padding=fill_padding,
+            lookahead=lookahead,
+        )
         loss: Any = None
         if labels is not None:
             loss = forward.causal_loss(logits, labels, mask[:, -new_tokens:])
             loss.backward = _refused_method("backward", _NO_GRADIENTS)
-        handle.store(ids, mask)
+        prompts.store_in(handle)
 
         kept_columns = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         returned_cache = None if use_cache is False else handle
-        output = _Output(loss=loss, logits=logits[:, kept_columns], **{_CACHE: returned_cache})
+        hidden_states = None if hidden is None else hidden.to(self.dtype).unbind()
+        output = _Output(loss, logits[:, kept_columns], hidden_states=hidden_states, **{_CACHE: returned_cache})
         return output.to_tuple() if return_dict is False else output
+
+    def _wants_hidden_states(self, asked: Any) -> bool:
+        if not isinstance(asked, int | None):
+            raise UnsupportedError("`output_hidden_states` must be true or false: take the layers that you want of all")
+        return bool(self.config.output_hidden_states if asked is None else asked)
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         """Generates as transformers does. A streamer is ended even if the call fails, or its reader would wait on."""
-        streamer = inspect.signature(super().generate).bind(*arguments, **keywords).arguments.get("streamer")
+        named = inspect.signature(super().generate).bind(*arguments, **keywords).arguments
+        streamer = named.get("streamer")
         try:
+            given = (named.get("inputs"), keywords.get("input_ids"), keywords.get("inputs_embeds"))
+            adapters = self._adapters_of(keywords.pop("adapter_names", None), max(map(_rows, given)))
             for name in ("cache", "past_key_values"):
                 if (cache := keywords.pop(name, None)) is not None:
                     keywords[_CACHE] = as_handle(cache)
             if keywords.get("cache_implementation") == "paged":  # it always is
                 del keywords["cache_implementation"]
-            return super().generate(*arguments, **keywords)
+            with self._calls.generating(adapters):
+                return super().generate(*arguments, **keywords)
         except BaseException:
             if streamer is not None:
                 streamer.end()
@@ -171,19 +198,25 @@ class Model(PreTrainedModel, GenerationMixin):
         """Runs greedy search or sampling: on the device if it can do all that is asked, else in transformers' loop."""
         config = generation_config
         handle = as_handle(model_kwargs.get(_CACHE))
+        inputs_embeds = model_kwargs.get("inputs_embeds")
         returns_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         needs_their_loop = (
-            (returns_scores and config.do_sample)
+            (returns_scores and (config.do_sample or inputs_embeds is not None))
+            or (config.return_dict_in_generate and config.output_hidden_states)
             or handle.get_seq_length() > 0
             or stopping_criteria.max_length is None
             or _has_token_types(model_kwargs.get("token_type_ids"))  # for `forward` to refuse
         )
         on_device = None
         if not needs_their_loop:
-            ids, mask = forward.whole_sequences(input_ids, model_kwargs.get("attention_mask"), handle)
-            forward.check_position_ids(model_kwargs.get("position_ids"), mask)
+            ids = input_ids if inputs_embeds is None else None
+            adapters = self._calls.adapters or self._adapters_of(None, len(input_ids))
+            prompts = Prompts.of(ids, inputs_embeds, model_kwargs.get("attention_mask"), handle, adapters)
+            forward.check_position_ids(model_kwargs.get("position_ids"), prompts.mask)
             vocab_size = self._loaded.limits.vocab_size
-            on_device = generation.prepare(ids, mask, logits_processor, stopping_criteria, config, vocab_size)
+            on_device = generation.prepare(
+                input_ids.cpu(), prompts, logits_processor, stopping_criteria, config, vocab_size
+            )
         arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config, synced_gpus, streamer)
         if on_device is None:
             return super()._sample(*arguments, **model_kwargs)
@@ -192,16 +225,15 @@ class Model(PreTrainedModel, GenerationMixin):
                 return super()._sample(*arguments, **model_kwargs, **{_LOOKAHEAD: lookahead})
 
         sequences = generation.run(self._loaded.engine, on_device, streamer)
-        cached_ids = sequences[:, :-1].clone()  # the last token is drawn, but never run
-        cached_mask = torch.nn.functional.pad(mask, (0, cached_ids.shape[1] - mask.shape[1]), value=True)
-        handle.store(cached_ids, cached_mask)
+        prompts.followed_by(sequences[:, input_ids.shape[1] : -1]).store_in(handle)  # the last token is never run
         if config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences, **{_CACHE: handle})
         return sequences
 
-    def prepare_inputs_for_generation(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, *arguments: Any, inputs_embeds: Any = None, **keywords: Any) -> dict:
         """Returns the arguments of `forward` for one step of transformers' loops, which read the last column."""
-        return super().prepare_inputs_for_generation(*arguments, **keywords) | {_FILL_PADDING: True}
+        inputs = super().prepare_inputs_for_generation(*arguments, inputs_embeds=inputs_embeds, **keywords)
+        return inputs | {_FILL_PADDING: True}
 
     def _check_length(self, max_length: int, attention_mask: Tensor | None) -> None:
         """Refuses a call whose longest row could pass the limit. The limit does not count padding."""
@@ -265,16 +297,13 @@ class Model(PreTrainedModel, GenerationMixin):
     save_pretrained = _refused_method("save_pretrained")
     push_to_hub = _refused_method("push_to_hub")
     state_dict = _refused_method("state_dict")
-    load_state_dict = _refused_method("load_state_dict")
-    get_input_embeddings = _refused_method("get_input_embeddings")
     set_input_embeddings = _refused_method("set_input_embeddings")
     get_output_embeddings = _refused_method("get_output_embeddings")
     set_output_embeddings = _refused_method("set_output_embeddings")
     resize_token_embeddings = _refused_method("resize_token_embeddings")
     gradient_checkpointing_enable = _refused_method("gradient_checkpointing_enable")
     enable_input_require_grads = _refused_method("enable_input_require_grads")
-    add_adapter = _refused_method("add_adapter")
-    load_adapter = _refused_method("load_adapter")
+    add_adapter = _refused_method("add_adapter", "train it with peft, and give it to `load_adapter`")
     generate_batch = _refused_method("generate_batch")
     init_continuous_batching = _refused_method("init_continuous_batching")
     __deepcopy__ = _refused_method("__deepcopy__")

@@ -10,9 +10,8 @@ from typing import Any
 
 from optimum_tpu.batch.readers.inputs import Input, is_cut_in_stretches
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.failures import explained
-from optimum_tpu.checkpoint.hub import CONFIG, Repository
+from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions
@@ -130,7 +129,7 @@ def _model_fingerprint(repository: Repository, options: LoadOptions) -> str:
     """Returns a checkpoint's fingerprint. An adapter's is joined to its base model's."""
     base, adapter = find_base(repository, options)
     if adapter:
-        return f"{_fingerprint(repository, lora.CONFIG)}+{_fingerprint(base, CONFIG)}"
+        return f"{_fingerprint(repository, ADAPTER_CONFIG)}+{_fingerprint(base, CONFIG)}"
     return _fingerprint(base, CONFIG)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.settings import quantization_settings
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.errors import CheckpointError
 
@@ -23,7 +23,7 @@ _ENDINGS = tuple(f".{name}" for pair in _SPELLINGS for name in pair)
 class CacheScales:
     """The scales in a checkpoint's files."""
 
-    def __init__(self, files: TensorFiles, weights: Weights, names: Collection[str], are_declared: bool) -> None:
+    def __init__(self, files: Tensors, weights: Weights, names: Collection[str], are_declared: bool) -> None:
         files.fetch(names)
         self._files = files
         self._weights = weights
@@ -31,7 +31,7 @@ class CacheScales:
         self._are_declared = are_declared
 
     @classmethod
-    def find(cls, config: Any, files: TensorFiles, weights: Weights) -> "CacheScales | None":
+    def find(cls, config: Any, files: Tensors, weights: Weights) -> "CacheScales | None":
         """Returns None if the files hold no scales and the config declares none."""
         names = {name for name in weights.unclaimed_names if name.endswith(_ENDINGS)}
         are_declared = _declares_scales(quantization_settings(config))

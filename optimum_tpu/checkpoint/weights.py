@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key
 
 from optimum_tpu.checkpoint.conversions import find_conversions
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.orientation import is_transposed
 from optimum_tpu.checkpoint.quantized.assembly import assembled
 from optimum_tpu.checkpoint.quantized.files import QuantizedFiles
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.methods import scheme_of
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 from optimum_tpu.graph.formats import PartName, Stored
+from optimum_tpu.graph.tensors import TensorType
 
 logger = logging.getLogger(__name__)
 _PACKED_ENDINGS = (".qweight", ".weight_packed", "_blocks", ".W_q", ".trellis", ".q_weight")  # in place of a weight
@@ -45,20 +47,41 @@ def untie(module: Any, name: str) -> None:
     setattr(module.get_submodule(owner), attribute, weight)
 
 
+def tie_missing_head(modules: list[Any], files: Tensors) -> bool:
+    """Ties the head to the embedding if the checkpoint is of the bare decoder, as those for embeddings are.
+
+    The logits then mean nothing. Returns whether it did so, to each of the modules.
+    """
+    module = modules[0]
+    head = module.get_output_embeddings()
+    is_bare = type(module.base_model).__name__ in (module.config.architectures or ())
+    if not is_bare or head is None or head.weight is module.get_input_embeddings().weight:
+        return False
+    head_name = next(name for name, weight in module.named_parameters() if weight is head.weight)
+    if head_name in find_conversions(module, files.names):
+        return False
+    for module in modules:
+        module.get_output_embeddings().weight = module.get_input_embeddings().weight
+        module.get_output_embeddings().bias = None
+    return True
+
+
 class Weights:
     """The tensors of a module, as a checkpoint's files hold them."""
 
     def __init__(
         self,
         module: Any,
-        files: TensorFiles,
+        files: Tensors,
         needed: Collection[str],
         tied: dict[str, list[str]],
         expanded: Collection[str] = (),
+        may_lack: bool = False,
     ) -> None:
         """Fetches what `needed` takes, or raises if anything is missing: no weight is ever left random.
 
-        The weights in `expanded` are given only whole, however they were saved.
+        The weights in `expanded` are given only whole, however they were saved. With `may_lack`, what is missing is
+        left out of `names` instead.
         """
         self._module = module
         self._expected = module.state_dict()
@@ -69,8 +92,9 @@ class Weights:
 
         self._saved_as: dict[str, list[str]] = {}  # for each needed name, those tied to it that the files hold
         for name in sorted(self._expected.keys() & needed, key=dot_natural_key):
-            self._saved_as[name] = [alias for alias in tied.get(name, [name]) if alias in self._conversions]
-            if not self._saved_as[name]:
+            if aliases := [alias for alias in tied.get(name, [name]) if alias in self._conversions]:
+                self._saved_as[name] = aliases
+            elif not may_lack:
                 raise self._absence(name)
         used = [self._conversions[alias] for aliases in self._saved_as.values() for alias in aliases]
         self._files.fetch(dict.fromkeys(source for conversion in used for source in conversion.sources))
@@ -89,6 +113,18 @@ class Weights:
                 order_of = first_with_order.setdefault(digest, name)
             stored[name] = Stored(matrix.format, matrix.transposed, order_of)
         return stored
+
+    @property
+    def names(self) -> set[str]:
+        """The needed tensors that it has."""
+        return set(self._saved_as)
+
+    @property
+    def unexpected_names(self) -> list[str]:
+        """The tensors that have no place in the module, but for those that transformers skips without a word."""
+        skipped = getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        unplaced = self.unclaimed_names - self._files.part_names
+        return sorted(name for name in unplaced if not any(re.search(pattern, name) for pattern in skipped))
 
     @property
     def unclaimed_names(self) -> set[str]:
@@ -119,14 +155,24 @@ class Weights:
         if name not in self._saved_as:
             return self._module.get_buffer(name)  # one that is computed, not saved
         tensor = self._read_saved(self._saved_as[name][0])
-        expected = self._expected[name]
-        is_quantized = tensor.itemsize == 1 or not tensor.is_floating_point()
-        if expected.is_floating_point() and is_quantized:
-            raise UnsupportedError(
-                f"the checkpoint's {name} is quantized ({tensor.dtype}) in a way that cannot be read"
-            )
-        self._check_shape(name, tensor.shape)
+        self._check_type(name, tensor)
         return tensor
+
+    def check(self, name: str) -> None:
+        """Raises what `read` would. Only a tensor that has to be converted or expanded is read for that."""
+        if name in self._matrices:
+            return
+        conversion = self._conversions[self._saved_as[name][0]]
+        if conversion.converter or conversion.first_source in self._files.matrices:
+            self.read(name)
+        else:
+            self._check_type(name, self._files.type(conversion.first_source))
+
+    def _check_type(self, name: str, found: Tensor | TensorType) -> None:
+        is_quantized = found.dtype.itemsize == 1 or not found.dtype.is_floating_point
+        if self._expected[name].is_floating_point() and is_quantized:
+            raise UnsupportedError(f"the checkpoint's {name} is quantized ({found.dtype}) in a way that cannot be read")
+        self._check_shape(name, found.shape)
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         expected = self._expected[name].shape

@@ -7,10 +7,11 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from optimum_tpu.engine import warm_up
+from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.engine.request import NO_TOKEN, Constraint, Finish, Listener, NoTokenError, Request, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
@@ -55,6 +56,14 @@ class _RunningStep:
     started: float
 
 
+@dataclass(frozen=True)
+class _Pause:
+    """Work that needs the devices to itself. It has its place in the queue of arrivals, and none passes it."""
+
+    work: Callable[[], None]
+    outcome: SimpleQueue[Exception | None] = field(default_factory=SimpleQueue)
+
+
 def _explained(error: Exception) -> Exception:
     if "RESOURCE_EXHAUSTED" not in str(error):  # XLA's status, under either runtime
         return error
@@ -85,9 +94,10 @@ class Engine:
         self.executor = executor
         self.limits = executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
+        self.adapter_slots: dict[str, int] = {}  # by name. Once requests may come, only a `change` replaces it.
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
         self._lock = threading.Lock()  # guards the four below
-        self._arrivals: deque[Sequence] = deque()
+        self._arrivals: deque[Sequence | _Pause] = deque()
         self._cancellations: deque[Sequence] = deque()
         self._thread: threading.Thread | None = None  # ends when idle, so that nothing keeps a dropped engine alive
         self._closed = False
@@ -101,7 +111,6 @@ class Engine:
         They share the batch equally with those of each other call. `listener` is called on the engine's thread, and
         must neither block nor take long.
         """
-        refuse_a_fork()
         submission = object()
         sequences: list[Sequence] = []
         for index, request in enumerate(requests):
@@ -109,17 +118,46 @@ class Engine:
                 self.limits.check(request)
                 prompt = array("i", request.prompt)
             sequences.append(Sequence(request, prompt, submission, index, listener))
+        self._enqueue(sequences)
+        return sequences
+
+    def while_idle(self, work: Callable[[], None]) -> None:
+        """Calls `work` on the engine's thread, after all earlier requests have ended and before any later one starts.
+
+        It waits for that, and raises what `work` raised. Ctrl-C ends the wait, but never the work.
+        """
+        pause = _Pause(work)
+        self._enqueue([pause])
+        if error := next_item(pause.outcome):
+            raise error
+
+    def change(self, replace_weights: Callable[[], None]) -> None:
+        """As `while_idle`, and forgets the prefixes that the old weights left. If it fails, the model is closed."""
+
+        def work() -> None:
+            self._scheduler.cache.forget_all()
+            try:
+                replace_weights()
+            except Exception as error:
+                self._closed = True
+                self.executor.close()
+                cause = first_line(_explained(error))
+                raise DeviceError(f"only some weights were replaced ({cause}): load the model again") from error
+
+        self.while_idle(work)
+
+    def _enqueue(self, arrivals: Iterable[Sequence | _Pause]) -> None:
+        refuse_a_fork()
         with self._lock:
             if self._closed:
                 raise DeviceError("the model was closed: load it again")
-            self._arrivals.extend(sequences)
+            self._arrivals.extend(arrivals)
             if self._thread is None:
                 self._heartbeat = time.monotonic()
                 self._thread = threading.Thread(target=self._run, name="optimum-tpu engine", daemon=True)
                 atexit.register(self.close)  # the interpreter must not stop in the middle of a step
                 self._thread.start()
             self._has_news.notify()
-        return sequences
 
     def cancel(self, handles: Iterable[Sequence]) -> None:
         """Ends them before the next step is chosen. A request that has already ended is left alone."""
@@ -160,8 +198,14 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles and runs every program, so that no request waits for the compiler or is the first to need memory."""
-        self.executor.compile_all()
-        for requests in warm_up.batches(self.limits):
+        if self.limits.has_head:
+            self.executor.compile_all()
+            for requests in warm_up.batches(self.limits):
+                self.complete(requests)
+
+    def warm_up_hidden_states(self) -> None:
+        """Does the same for the last layer's hidden states, from which embeddings are made."""
+        for requests in warm_up.batches_for_hidden_states(self.limits):
             self.complete(requests)
 
     @property
@@ -210,20 +254,55 @@ class Engine:
         """Hands new and cancelled requests to the scheduler. Returns False, and retires the thread, when idle."""
         self._heartbeat = time.monotonic()
         with self._lock:
-            if not (busy or self._scheduler.running or self._scheduler.waiting):
+            is_idle = not (busy or self._scheduler.running or self._scheduler.waiting)
+            if is_idle:
                 self._has_news.wait_for(lambda: self._arrivals or self._closed, _LINGER_SECONDS)
                 if not self._arrivals:
                     self._cancellations.clear()
                     atexit.unregister(self.close)
                     self._thread = None
                     return False
-            while self._arrivals:
-                self._scheduler.add(self._arrivals.popleft())
+            arrivals = self._take_arrivals(is_idle)
             cancelled = list(self._cancellations)
             self._cancellations.clear()
+        for arrival in arrivals:
+            if isinstance(arrival, _Pause):
+                self._pause(arrival)
+            elif not arrival.ended:  # it may have been cancelled behind a pause
+                self._schedule(arrival)
         for sequence in cancelled:
             self._end(sequence, "cancelled")
         return True
+
+    def _take_arrivals(self, is_idle: bool) -> list[Sequence | _Pause]:
+        """Returns those that are not held back by a pause, whose own turn comes when nothing is left before it."""
+        taken: list[Sequence | _Pause] = []
+        while self._arrivals and (isinstance(self._arrivals[0], Sequence) or (is_idle and not taken)):
+            taken.append(self._arrivals.popleft())
+        return taken
+
+    def _pause(self, pause: _Pause) -> None:
+        try:
+            if self._closed:
+                raise DeviceError("the model was closed")
+            pause.work()
+        except Exception as error:
+            pause.outcome.put(error)
+        else:
+            pause.outcome.put(None)
+
+    def _schedule(self, sequence: Sequence) -> None:
+        """Looks up the adapter only now, since a change that came before the request may have moved it."""
+        request = sequence.request
+        try:
+            if request.adapter is not None:
+                check_adapter(request.adapter, self.adapter_slots)
+                sequence.adapter_slot = self.adapter_slots[request.adapter]
+            if request.embeddings or request.hidden_states:
+                self.executor.prepare(request)
+        except Exception as error:  # inside a step, it would fail the others too
+            return self._end(sequence, "error", error)
+        self._scheduler.add(sequence)
 
     def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
         """Starts the next step before it reads the last one, so the devices never wait for the host.
@@ -267,6 +346,9 @@ class Engine:
         for sequence, logits in result.logits.items():
             sequence.logits += logits
             sequence.unscored = sequence.unscored[len(logits) :]
+        for sequence, states in result.hidden_states.items():
+            assert sequence.hidden
+            sequence.hidden.add(states)
         for chunk, tokens in zip(step.draws, result.tokens):
             if not chunk.sequence.ended:
                 self._add_tokens(chunk.sequence, tokens, result)
@@ -312,6 +394,7 @@ class Engine:
             sequence.ended = True
             self._scheduler.remove(sequence)
         update.prompt, update.logits = sequence.take_scores()
+        update.hidden_states = sequence.take_hidden_states()
         update.queued_seconds = sequence.queued_seconds or 0
         update.cached_tokens = sequence.cached_tokens
         try:

@@ -56,6 +56,7 @@ class Limits:
     search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
     state_slots: int = 0  # if any layer keeps a state for each sequence: `SLOTS_PER_SEQUENCE` for the batch, or more
     pace: Pace = Pace()
+    has_head: bool = True  # a checkpoint for embeddings may have none, and then gives only hidden states
 
     @property
     def pages(self) -> int:
@@ -99,6 +100,8 @@ class Limits:
     def check(self, request: Request) -> None:
         """Refuses what could never be served. XLA would clamp a bad token id without a word."""
         prompt = len(request.prompt)
+        if not self.has_head and (request.max_new_tokens or request.logits or request.prompt_logprobs):
+            raise InvalidInputError("this checkpoint was saved without a head, so it gives embeddings and no text")
         new = request.max_new_tokens
         if prompt + new > self.max_total_tokens:
             raise ContextLengthError(

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from optimum_tpu.engine.limits import Limits
-from optimum_tpu.engine.request import Token, Top
+from optimum_tpu.engine.request import Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
 
 Masks = Mapping[Sequence, np.ndarray]  # from `Constraint.allowed()`, for the sequences that have one
@@ -59,6 +59,7 @@ class StepResult:
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
     logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)  # or one for its draw, with `drawn_logits`
+    hidden_states: dict[Sequence, np.ndarray] = field(default_factory=dict)  # of the missing positions that it ran
 
 
 class Executor(Protocol):
@@ -72,6 +73,9 @@ class Executor(Protocol):
 
     def compile_all(self) -> None:
         """Compiles every program that any step can need."""
+
+    def prepare(self, request: Request) -> None:
+        """Raises unless the model can take the request's embeddings, and give its hidden states."""
 
     def forward(self, step: Step) -> None:
         """Starts the layers, and does not wait. A chunk may end in a token of the last `sample` that is unread."""

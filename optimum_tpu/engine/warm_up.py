@@ -1,9 +1,11 @@
 """Requests that between them run every program at every size, so that what does not fit fails before any user's."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from optimum_tpu.engine.hidden import HiddenStates
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request, Sampling
 
@@ -15,15 +17,24 @@ _FOR_EACH_SAMPLER = (
 )
 
 
+def _prompts(limits: Limits, random: np.random.Generator, new_tokens: int, tokens: int) -> list[list[int]]:
+    """Returns prompts of this many tokens in all. They are random, or the prefix cache would serve them."""
+    ids = random.integers(limits.vocab_size, size=min(tokens, limits.max_step_tokens))
+    parts = np.array_split(ids, min(len(ids), limits.max_batch_size, limits.cache_tokens // limits.page_size))
+    return [part[: limits.max_total_tokens - new_tokens].tolist() for part in parts]
+
+
+def batches_for_hidden_states(limits: Limits) -> Iterator[list[Request]]:
+    random = np.random.default_rng(1)
+    for tokens in reversed(limits.token_buckets):
+        prompts = _prompts(limits, random, 0, tokens)
+        yield [Request(prompt, 0, hidden_states=HiddenStates(range(len(prompt)), pooling="mean")) for prompt in prompts]
+
+
 def batches(limits: Limits) -> Iterator[list[Request]]:
     """Yields batches that fill each bucket of tokens or of rows as far as the limits allow."""
-    random = np.random.default_rng(0)  # equal prompts would be served from the prefix cache
     new_tokens = min(2, limits.max_total_tokens - 1)  # the second step starts while the first holds its memory
-
-    def prompts(tokens: int) -> list[list[int]]:
-        ids = random.integers(limits.vocab_size, size=min(tokens, limits.max_step_tokens))
-        parts = np.array_split(ids, min(len(ids), limits.max_batch_size, limits.cache_tokens // limits.page_size))
-        return [part[: limits.max_total_tokens - new_tokens].tolist() for part in parts]
+    prompts = partial(_prompts, limits, np.random.default_rng(0), new_tokens)
 
     for tokens in reversed(limits.token_buckets):
         yield [Request(prompt, new_tokens, logprobs=0) for prompt in prompts(tokens)]

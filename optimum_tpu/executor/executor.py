@@ -1,17 +1,21 @@
 """Runs the scheduler's steps on the devices: starts the stages in order, and reads their results."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Token, Top
+from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Chunk, Masks, Step, StepResult
+from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.executor.hidden import HiddenTraffic, variant_for
 from optimum_tpu.executor.packing import pack
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.executor.sampler import Sampler
+from optimum_tpu.graph.variants import PLAIN
 from optimum_tpu.runtimes.protocol import Array
 
 
@@ -38,6 +42,7 @@ class DeviceExecutor:
         self._sampler = Sampler(programs)
         self._has_state = False
         self._drawn_rows = [0] * self.limits.max_batch_size  # of each batch index, in the last draw
+        self._traffic = HiddenTraffic({}, {})  # of the last `forward`
 
     @property
     def compilations(self) -> int:
@@ -45,6 +50,13 @@ class DeviceExecutor:
 
     def compile_all(self) -> None:
         self.programs.compile(self.programs.everything())
+
+    def prepare(self, request: Request) -> None:
+        layers = self.programs.stages.prepare(variant_for(request))
+        if request.embeddings:
+            _, width = next(x.shape for x in layers.inputs if x.name == "embeddings")
+            if any(row.shape != (width,) for row in request.embeddings.values()):
+                raise InvalidInputError(f"`inputs_embeds` must be {width} wide, as the model's embeddings are")
 
     def forward(self, step: Step) -> None:
         bucket = self.limits.token_bucket(step.tokens)
@@ -54,10 +66,26 @@ class DeviceExecutor:
         if self.programs.stages.has_pages:
             for pool, source, target in step.copies:
                 self.programs.run("copy_page", pool, pages=np.array([source, target], np.int32))
-        self.programs.run("layers", bucket, batch=pack(step, self.limits, bucket, self._drawn_rows))
+        batch = pack(step, self.limits, bucket, self._drawn_rows)
+        self._traffic = HiddenTraffic.of(step)
+        if (variant := self._traffic.variant) == PLAIN:
+            self.programs.run("layers", bucket, batch=batch)
+            return
+        layers, *others = self.programs.stages.names_for(variant)
+        self.programs.run(layers, bucket, batch=batch, **self._traffic.uploads(bucket))
+        for name in others:
+            self.programs.run(name, bucket)
 
     def sample(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
-        result = self._score_prompts(step)
+        wait = self._draw(step, masks, self._score_prompts(step))
+        if not self._traffic.wanted:
+            return wait
+        return partial(self._read_states, self._traffic, self.programs.take("states"), wait)
+
+    def _read_states(self, traffic: HiddenTraffic, states: Array, wait: Callable[[], StepResult]) -> StepResult:
+        return replace(wait(), hidden_states=traffic.share_out(self.programs.runtime.read(states)))
+
+    def _draw(self, step: Step, masks: Masks, result: StepResult) -> Callable[[], StepResult]:
         if not step.draws:
             return lambda: result
         sequences = [chunk.sequence for chunk in step.draws]

@@ -24,6 +24,7 @@ class Tokens(NamedTuple):
     is_pending: Any  # 1 for a token that the host has not read yet, and whose id is still on the devices
     pending_rows: Any  # where such a token lies in the last draw
     last_positions: Any  # in a step that repeats, the last position that the token's sequence may run
+    adapters: Any  # the slot of the token's adapter, or 0
 
 
 class _Field(NamedTuple):
@@ -74,6 +75,8 @@ def pack(step: Step, limits: Limits, bucket: int, drawn_rows: list[int]) -> np.n
     for of_table, rows in zip(batches, step.pages):
         _fill_table(of_table, rows, limits)
     count = len(sequences)
+    if any(slots := [sequence.adapter_slot for sequence in sequences]):
+        tokens.adapters[: step.tokens] = np.array(slots)[batch.owners[: step.tokens]]
     if step.repeats > 1:
         tokens.last_positions[:count] = [sequence.computed - 1 for sequence in sequences]
     if step.slots:

@@ -100,6 +100,12 @@ class Programs:
         last = self._uploads.get(name)
         return last is not None and last.array is self.arrays.get(name) and np.array_equal(last.value, value)
 
+    def take(self, name: str) -> Array:
+        """Starts to copy an array to the host, and keeps no reference to it."""
+        array = self.arrays.pop(name)
+        self.runtime.start_read(array)
+        return array
+
     def drop_state(self) -> None:
         """Frees all but the weights."""
         self._uploads = {}

@@ -8,10 +8,14 @@ Stages pass arrays to each other by name, and the arrays stay on the devices:
     a sampler   the same, settings, turns, words, histories    ->  the same, histories, the next turns
     logprobs    logits, tokens                                 ->  logprobs
 
+A step in which embeddings are given, or hidden states are wanted, runs a variant of `layers`. That is traced and
+compiled when it is first needed, runs on the same weights and caches, and also writes `states`.
+
 A stage leaves behind what its next repeat needs, so the repeats of a step take no upload. Whatever is large is updated
 in place, so the host can queue many repeats without taking memory for each.
 """
 
+from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
@@ -23,21 +27,36 @@ from optimum_tpu.executor.packing import Tokens, packed_size, repeated, unpack
 from optimum_tpu.executor.stage import Stage, rows_like
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.check import checked
-from optimum_tpu.graph.ir import Node, closed
+from optimum_tpu.graph.ir import Graph, Node, closed
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes import state
 from optimum_tpu.graph.passes.parts import Parts
+from optimum_tpu.graph.variants import PLAIN, Variant
+
+LayersOf = Callable[[Variant], Graph]
+_VARIANTS = {
+    "layers_with_last": Variant(taps="last"),
+    "layers_with_all": Variant(taps="all"),
+    "embedded_layers": Variant(takes_embeddings=True),
+    "embedded_layers_with_last": Variant(takes_embeddings=True, taps="last"),
+    "embedded_layers_with_all": Variant(takes_embeddings=True, taps="all"),
+}
+_NAMES = {variant: name for name, variant in _VARIANTS.items()}
 
 
 class Stages:
     """Has a method for each stage, which takes its bucket. Those that follow the layers are in `DrawingStages`."""
 
-    def __init__(self, parts: Parts, limits: Limits, state_of: state.StateOf) -> None:
+    def __init__(
+        self, parts: Parts, limits: Limits, state_of: state.StateOf, layers_of: LayersOf | None = None
+    ) -> None:
         self.parts = parts
         self.limits = limits
         self.width = parts.vocab_width
         self.constants = {"ids": b.table(np.arange(limits.devices * self.width).reshape(-1, self.width))}
         self._state_of = state_of
+        self._layers_of = layers_of
+        self._variants = {PLAIN: parts.layers}
 
         # What lasts from step to step.
         pool_shapes: dict[int | None, tuple[int, ...]] = {None: (limits.state_slots + 1,)}  # the last slot holds zeros
@@ -54,8 +73,24 @@ class Stages:
         """Whether any layer keeps its tokens. If none does, there is no page to copy."""
         return any(store.pool is not None for store in self._stores)
 
+    def prepare(self, variant: Variant) -> Graph:
+        """Returns a variant's layers, which are traced at the first call. Raises if the model has no such form."""
+        if variant not in self._variants:
+            assert self._layers_of
+            self._variants[variant] = self._layers_of(variant)
+        return self._variants[variant]
+
+    def names_for(self, variant: Variant) -> list[str]:
+        """Returns the stages that run a variant. In most models the last hidden state is just what the head reads."""
+        if variant.taps == "last" and len(set(self.prepare(variant).outputs)) == 1:
+            return [*self.names_for(Variant(variant.takes_embeddings)), "copy_hidden"]
+        return [_NAMES.get(variant, "layers")]
+
     def build(self, name: str, size: int) -> Stage:
-        stage: Stage = getattr(self if hasattr(self, name) else self._drawing, name)(size)
+        if name in _VARIANTS:
+            stage = self.layers(size, _VARIANTS[name])
+        else:
+            stage = getattr(self if hasattr(self, name) else self._drawing, name)(size)
         checked(stage.graph, f"building the stage `{name}`")
         return stage
 
@@ -63,16 +98,27 @@ class Stages:
         arrays = (*chain(*self._stores.values()), self._hidden, *self._drawing.lasting)
         return Stage.of({x.name: b.full(x.type, 0, x.per_device) for x in arrays})
 
-    def layers(self, bucket: int) -> Stage:
+    def layers(self, bucket: int, variant: Variant = PLAIN) -> Stage:
         packed = b.placeholder("batch", (packed_size(self.limits, bucket),), torch.int32)
         tokens, batches = unpack(packed, self.limits, bucket)
-        layers = closed(*self.parts.layers.sized(bucket).applied(self._token_ids(tokens), batches[0].positions))
-        hidden, stores = state.with_state(layers, self._state_of, self._stores, batches)
+        given = {"tokens": self._token_ids(tokens), "positions": batches[0].positions, "adapters": tokens.adapters}
+        layers = self.prepare(variant).sized(bucket)
+        layers = closed(*layers.applied(*(given.get(x.name) or _uploadable(x) for x in layers.inputs)))
+        (hidden, *taps), stores = state.with_state(layers, self._state_of, self._stores, batches)
         in_place = dict(zip(chain(*self._stores.values()), chain(*stores.values())))
         # In place: XLA keeps temporaries in an output's memory, and a GPU's launch is slow when their addresses move.
         in_place[self._hidden] = b.overwrite(self._hidden, hidden)
         in_place[packed] = repeated(tokens, batches, self.limits)
-        return Stage.of({}, in_place)
+        return Stage.of({"states": _stacked(taps)} if taps else {}, in_place)
+
+    def copy_hidden(self, bucket: int) -> Stage:
+        return Stage.of({"states": _stacked([b.narrow(self._hidden, 0, 0, bucket)])})
+
+    def table_rows(self, rows: int) -> Stage:
+        """Reads the input embedding's rows for `table_ids`."""
+        layers = self.prepare(Variant(taps="table")).sized(rows)
+        _, table = layers.applied(b.placeholder("table_ids", (rows,), torch.int32))
+        return Stage.of({"table_rows": b.cast(table, torch.float32)})
 
     def _token_ids(self, tokens: Tokens) -> Node:
         drawn = b.pointwise(Op.MAXIMUM, b.take(self._drawing.tokens, 0, tokens.pending_rows), 0)  # it may be NO_TOKEN
@@ -84,3 +130,14 @@ class Stages:
         source = b.narrow(source_and_target, 0, 0, 1)
         target = b.narrow(source_and_target, 0, 1, 2)
         return Stage.of({}, {pages: b.put(pages, b.take(pages, 0, source), target) for pages in arrays})
+
+
+def _uploadable(x: Node) -> Node:
+    """Returns an input of the layers as the host can give it. NumPy has no bfloat16."""
+    types = {"embeddings": torch.float32, "is_embedded": torch.int32}
+    return b.cast(b.placeholder(x.name, x.shape, types[x.name]), x.dtype) if x.name in types else x
+
+
+def _stacked(taps: list[Node]) -> Node:
+    """Joins `[T, H]` of each layer into `[T, layers, H]`."""
+    return b.cat([b.unsqueeze(b.cast(x, taps[-1].dtype), 1) for x in taps], 1)

@@ -42,6 +42,8 @@ def input_dims(node: Node, dim: int) -> list[int | None] | None:
             return [dim - index_dims + 1, None]
         case Op.LINEAR:
             return [None, 0] if dim == last else [dim, None]
+        case Op.LOW_RANK if dim == last:
+            return [None, None, 0, None]
         case Op.MATMUL if dim == last:
             return [None, dim]
         case Op.MATMUL:

@@ -92,6 +92,7 @@ class Op(Enum):
     MATMUL = auto()
     DEQUANTIZE = auto()  # a matrix, by its parts. It lasts only until its product has taken them over.
     QUANTIZED_LINEAR = auto()  # LINEAR or GROUPED_LINEAR, with those parts
+    LOW_RANK = auto()  # (x @ down.T, in each token's own `columns`) @ up.T. It lasts until the graph is sharded.
 
     # Experts, as the markers of the same names describe.
     DISPATCH = auto()
@@ -160,6 +161,7 @@ SIGNATURES = {
     Op.MATMUL: Signature(("x", "y")),
     Op.DEQUANTIZE: Signature(None, Dequantize),
     Op.QUANTIZED_LINEAR: Signature(None, QuantizedProduct),
+    Op.LOW_RANK: Signature(("x", "down", "up", "columns")),
     Op.DISPATCH: Signature(("x", "ids"), settings.Experts),
     Op.GROUPED_LINEAR: Signature(("x", "weight", "ids"), settings.Experts),
     Op.COMBINE: Signature(("x", "gates", "ids"), settings.Experts),

@@ -1,11 +1,9 @@
 """All that can be decided from a model's structure, before any weight is fetched: its graph, its sizes, its limits."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,17 +11,16 @@ import torch
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor.stages import Stages
-from optimum_tpu.graph import saved
 from optimum_tpu.graph.capture import rotary
-from optimum_tpu.graph.capture.capture import capture
 from optimum_tpu.graph.formats import Stored
-from optimum_tpu.graph.ir import Graph
 from optimum_tpu.graph.mixing import Attention
-from optimum_tpu.graph.passes.narrow_cache import ScalesOf, narrow_cache
+from optimum_tpu.graph.passes.narrow_cache import ScalesOf
 from optimum_tpu.graph.passes.parts import Parts
 from optimum_tpu.graph.passes.state import find_layout
 from optimum_tpu.kernels.protocol import Platform
 from optimum_tpu.loading import memory
+from optimum_tpu.loading.adapters import AdapterTable, read_named
+from optimum_tpu.loading.forms import Forms
 from optimum_tpu.loading.kernel_check import check_kernels
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
@@ -33,7 +30,6 @@ from optimum_tpu.runtimes.protocol import Runtime
 logger = logging.getLogger(__name__)
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _UNSTATED_CONTEXT = 4096
-_CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def stated_dtype(config: Any) -> torch.dtype:
@@ -58,9 +54,11 @@ def choose_dtype(config: Any, options: LoadOptions, platform: Platform) -> torch
 class Blueprint:
     runtime: Runtime
     options: LoadOptions
+    forms: Forms
     parts: Parts
-    context: int  # the longest sequence that the model allows
     memory: memory.Memory
+    adapters: AdapterTable | None  # those that the model starts with, if it has room for any
+    has_head: bool = True
     verdicts: tuple[Verdict, ...] = ()  # on the tuned kernels, once they are checked
 
     @classmethod
@@ -79,21 +77,27 @@ class Blueprint:
 
         `stored` has the weights that the checkpoint holds quantized, by the module's names.
         """
-        graph = _graph_of(module, context, edited)
-        if options.cache_dtype:
-            graph = narrow_cache(graph, _CACHE_DTYPES[options.cache_dtype])
-        parts = Parts.of(
-            graph,
-            runtime.devices,
-            stored=stored,
-            rounding=options.rounding,
+        forms = Forms(
+            module=module,
+            context=context,
+            edited=edited,
+            devices=runtime.devices,
             aligned=runtime.platform == "tpu",
-            latents=latents,
+            rounding=options.rounding,
+            cache_dtype=options.cache_dtype,
             cache_scales=cache_scales,
+            latents=latents,
+            stored=stored or {},
         )
+        graph = forms.captured()
+        table = None
+        if options.adapter_sources or options.max_loras:
+            table = AdapterTable.of(read_named(module, options), graph, runtime.devices, options)
+            forms = replace(forms, adapters=table.slots)
+        parts = forms.parts(graph)
         if options.kernels == "portable":
             parts = parts.untuned(parts.kernel_layers)
-        return cls(runtime, options, parts, context, memory.measure(parts, runtime, options, context))
+        return cls(runtime, options, forms, parts, memory.measure(parts, runtime, options, context), table)
 
     def with_checked_kernels(self, hosts: Hosts | None) -> "Blueprint":
         """Tries the tuned kernels on the devices, and returns the blueprint without those that fail.
@@ -111,6 +115,10 @@ class Blueprint:
         return replace(rest, verdicts=(*failed.values(), *rest.verdicts))
 
     @property
+    def context(self) -> int:
+        return self.forms.context
+
+    @property
     def attention_paths(self) -> list[str]:
         """The names of the kernels that compute the attention layers."""
         layers = (layer for layer in self.parts.kernel_layers if isinstance(layer, Attention))
@@ -119,22 +127,12 @@ class Blueprint:
     @cached_property
     def limits(self) -> Limits:
         """The sizes that the engine will run at. Reading this raises if the model does not fit."""
-        return memory.choose_limits(self.parts, self.memory, self.runtime, self.options, self.context)
+        limits = memory.choose_limits(self.parts, self.memory, self.runtime, self.options, self.context)
+        return replace(limits, has_head=self.has_head)
 
     @cached_property
     def stages(self) -> Stages:
-        return Stages(self.parts, self.limits, self.runtime.state)
-
-
-def _graph_of(module: Any, context: int, edited: bool) -> Graph:
-    """Captures the module. Unless it may have been edited, its config and its code determine a graph that is kept."""
-    if edited or not type(module).__module__.startswith("transformers.models."):
-        return capture(module, context)
-    source = Path(inspect.getfile(type(module))).read_text()
-    tensors = [(name, x.dtype) for name, x in module.named_parameters()]
-    rope_length = context if rotary.switch_length(module) else None
-    key = repr((type(module).__name__, module.config.to_json_string(use_diff=False), tensors, source, rope_length))
-    return saved.remembered(key, lambda: capture(module, context))
+        return Stages(self.parts, self.limits, self.runtime.state, partial(self.forms.layers, self.parts))
 
 
 def choose_context(module: Any, options: LoadOptions) -> int:

@@ -4,25 +4,27 @@ import copy
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
 from transformers.dynamic_module_utils import get_cached_module_file
 
-from optimum_tpu.checkpoint import lora
 from optimum_tpu.checkpoint.cache_scales import CacheScales
 from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.hub import CONFIG, Repository
+from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
+from optimum_tpu.checkpoint.lora.adapter import Adapter
+from optimum_tpu.checkpoint.lora.merging import Merge, with_vocabulary_of
+from optimum_tpu.checkpoint.lora.wrapped import unwrapped
 from optimum_tpu.checkpoint.quantized.methods import check_method, scheme_of
 from optimum_tpu.checkpoint.quantized.prediction import predict_stored
 from optimum_tpu.checkpoint.quantized.settings import quantization_settings, with_own_file
-from optimum_tpu.checkpoint.weights import Weights, tied_names, untie
+from optimum_tpu.checkpoint.weights import Weights, tie_missing_head, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
-from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from optimum_tpu.errors import CheckpointError, InvalidInputError, UnsupportedError
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
 from optimum_tpu.executor.programs import Programs
@@ -31,7 +33,9 @@ from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.tensors import dtype_name
 from optimum_tpu.loading import agreement
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
+from optimum_tpu.loading.embedding_table import read_embedding
 from optimum_tpu.loading.placement import RandomMatrices, Read, place_weights
+from optimum_tpu.loading.updates import Updater
 from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_hosts, open_runtime
@@ -73,6 +77,22 @@ class Loaded:
         """The size of the weights on all devices together."""
         return self.blueprint.parts.weight_bytes * self.runtime.devices
 
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(self.engine.adapter_slots)
+
+    @cached_property
+    def updater(self) -> Updater:
+        return Updater(self.blueprint, self.engine, self._programs)
+
+    def input_embedding(self) -> torch.nn.Embedding:
+        return read_embedding(self.blueprint.forms.module, self.engine, self._programs)
+
+    @property
+    def _programs(self) -> Programs:
+        assert isinstance(self.engine.executor, DeviceExecutor)
+        return self.engine.executor.programs
+
     def warm_up(self) -> None:
         self.engine.warm_up()
 
@@ -85,12 +105,14 @@ class Loaded:
         return f"{self.runtime.devices} × {self.runtime.device_kind} ({self.runtime.name}, {formats})"
 
 
-def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, lora.Adapter | None]:
+def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, Adapter | None]:
     """Finds where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
     repository = Repository.of(model_id, options)
     if repository.adapter_settings is None:
         return repository, None
-    adapter = lora.Adapter(repository, repository.adapter_settings)
+    adapter = Adapter.saved_in(repository)
+    if not adapter.settings.get("base_model_name_or_path"):
+        raise CheckpointError(f"{ADAPTER_CONFIG} of {repository.model_id} has no base_model_name_or_path")
     return repository.base, adapter
 
 
@@ -117,11 +139,11 @@ def with_quantization(config: Any, repository: Repository, options: LoadOptions)
     return config
 
 
-def expanded_names(module: Any, options: LoadOptions, adapter: lora.Adapter | None = None) -> Collection[str]:
+def expanded_names(module: Any, options: LoadOptions, merge: Merge | None = None) -> Collection[str]:
     """Returns the weights that are to be held plain, however the checkpoint has them."""
     if options.dequantize or quantization_settings(module.config).get("dequantize"):
         return module.state_dict().keys()
-    return adapter.changed_names if adapter else ()
+    return merge.changed_names if merge else ()
 
 
 def _read_generation_config(repository: Repository, config: Any) -> GenerationConfig:
@@ -144,17 +166,26 @@ def _with_pinned_code(repository: Repository, config: Any) -> Any:
     return config
 
 
-def checkpoint_skeleton(
-    repository: Repository, adapter: lora.Adapter | None, config: Any, dtype: torch.dtype
-) -> tuple[Any, dict[str, list[str]]]:
-    """Returns the skeleton, and all the names of each of its weights."""
-    with explained(repository.model_id, "architecture"):
-        config = _with_pinned_code(repository, config)
-        module = skeleton.from_config(config, dtype, repository.options.trust_remote_code)
-    tied = tied_names(module)
-    if adapter:
-        adapter.attach(module, tied)
-    return module, tied
+@dataclass(frozen=True)
+class Skeletons:
+    """A checkpoint's module as its files have it, and as it runs. The two differ if an adapter is merged."""
+
+    saved: Any
+    running: Any
+    merge: Merge | None
+
+    @classmethod
+    def of(cls, repository: Repository, adapter: Adapter | None, config: Any, dtype: torch.dtype) -> "Skeletons":
+        def build(config: Any) -> Any:
+            with explained(repository.model_id, "architecture"):
+                config = _with_pinned_code(repository, config)
+                return skeleton.from_config(config, dtype, repository.options.trust_remote_code)
+
+        saved = build(config)
+        if adapter is None:
+            return cls(saved, saved, None)
+        running = build(with_vocabulary_of(adapter, saved, config))
+        return cls(saved, running, Merge(adapter, running))
 
 
 def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
@@ -164,8 +195,9 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     config = with_quantization(config or read_config(repository, **overrides), repository, options)
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(config, options, runtime.platform)
-    module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
-    expanded = expanded_names(module, options, adapter)
+    skeletons = Skeletons.of(repository, adapter, config, dtype)
+    module = skeletons.running
+    expanded = expanded_names(module, options, skeletons.merge)
     predicted = predict_stored(module, stated_dtype(config), expanded)
     blueprint = _blueprint(module, runtime, options, stored=predicted)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
@@ -173,25 +205,30 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
 
     files = TensorFiles(repository)
     needed = blueprint.parts.tensors.keys()
-    weights = Weights(module, files, needed, tied, expanded)
+    is_headless = tie_missing_head([skeletons.saved, module], files)
+    tied = tied_names(skeletons.saved)
+    weights = Weights(skeletons.saved, files, needed, tied, expanded)
     if untied := _names_to_untie(weights):
-        module, tied = checkpoint_skeleton(repository, adapter, config, dtype)
         for name in untied:
             untie(module, name)
-        weights = Weights(module, files, {*needed, *untied}, tied, expanded)
+        weights = Weights(skeletons.saved, files, {*needed, *untied}, tied, expanded)
     scales = CacheScales.find(config, files, weights) if options.cache_dtype else None
     is_as_predicted = all(weights.stored.get(name) == predicted.get(name) for name in needed)
-    is_changed = bool(untied or scales) or not is_as_predicted  # by what only the files could tell
+    is_changed = bool(untied or scales or is_headless) or not is_as_predicted  # by what only the files could tell
     if hosts := open_hosts(options.runtime):
         agreement.agree_on_findings((untied, scales is not None, weights.stored), is_changed, hosts)
     if is_changed:
         scales_of = scales.of_layer if scales else None
-        blueprint = _agreed(
-            Blueprint.of(module, runtime, options, blueprint.context, cache_scales=scales_of, stored=weights.stored)
+        blueprint = Blueprint.of(
+            module, runtime, options, blueprint.context, cache_scales=scales_of, stored=weights.stored
         )
+        blueprint = _agreed(replace(blueprint, has_head=not is_headless))
     repository.save_ref()
     source.save_ref()
-    read = partial(adapter.merged, weights.read) if adapter else weights.read
+    read: Read = weights.read
+    if skeletons.merge:
+        read = partial(skeletons.merge.read, read)
+        config = with_vocabulary_of(skeletons.merge.adapter, skeletons.saved, config)
     return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit)
 
 
@@ -236,8 +273,7 @@ def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Load
 
 def load_module(source: Any, options: LoadOptions) -> Loaded:
     """Loads a copy of a transformers module, or of the one inside a PEFT model."""
-    if hasattr(source, "get_base_model"):
-        source = _unwrapped(source)
+    source = unwrapped(source)
     if not hasattr(source, "generation_config") or getattr(source, "is_quantized", False):
         raise UnsupportedError(f"{type(source).__name__} is not an unquantized causal language model of transformers")
     check_method(source.config, options.quantize)
@@ -247,16 +283,6 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     dtype = choose_dtype(config, options, runtime.platform)
     blueprint = _blueprint(skeleton.from_module(source, dtype), runtime, options, edited=True)
     return _start(blueprint, config, source.generation_config, dtype, _reader(source))
-
-
-def _unwrapped(peft_model: Any) -> Any:
-    """Returns the adapted module, and refuses the kinds of PEFT model whose wrapper adds tokens."""
-    settings = peft_model.active_peft_config
-    if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
-        raise UnsupportedError(
-            f"a PEFT model of type {settings.peft_type.value} changes the prompt, which is not applied"
-        )
-    return peft_model.get_base_model()
 
 
 def _reader(module: Any) -> Read:
@@ -288,6 +314,8 @@ def _start(
     stages = blueprint.stages
     if hosts and not random:
         agreement.compare_weights(blueprint, read, hosts)
+    if blueprint.adapters:
+        read = blueprint.adapters.beside(read)
     weights = place_weights(blueprint.parts.weights | stages.constants, runtime, read, random)
     programs = Programs(runtime, stages, weights)
     if hosts:
@@ -296,4 +324,6 @@ def _start(
             del weights  # or closing the model would not free them
             follow(programs, hosts)
         programs = LeadingPrograms(runtime, stages, weights, hosts)
-    return Loaded(Engine(DeviceExecutor(programs)), blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype)
+    engine = Engine(DeviceExecutor(programs))
+    engine.adapter_slots = blueprint.adapters.slot_of if blueprint.adapters else {}
+    return Loaded(engine, blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype)

@@ -40,7 +40,7 @@ def place_weights(
             if random and any(map(_is_matrix, sources(node))):
                 placed[name] = _draw(node, runtime, read, random)
             else:
-                placed[name] = _compute(node, runtime, read)
+                placed[name] = place_weight(node, runtime, read)
             bar.update(node.nbytes)
     return placed
 
@@ -49,7 +49,7 @@ def _is_matrix(node: Node) -> bool:
     return node.op is Op.WEIGHT and node.settings.trained and (node.ndim >= 2 or bool(node.settings.part))
 
 
-def _compute(weight: Node, runtime: Runtime, read: Read) -> Array:
+def place_weight(weight: Node, runtime: Runtime, read: Read) -> Array:
     """Computes a weight on the host. What all devices need is computed once, and then each device's own part."""
 
     def value(device: int, node: Node, *inputs: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _draw(weight: Node, runtime: Runtime, read: Read, random: RandomMatrices) ->
 
     def argument(leaf: Node, blank: Node) -> Array:
         if not _is_matrix(leaf):
-            return _compute(leaf, runtime, read)
+            return place_weight(leaf, runtime, read)
         seed = torch.tensor([zlib.crc32(leaf.name.encode(), random.seed)]).int()
         return runtime.place(blank, lambda _: seed)  # after an `upload`, weights would fill the gaps kept for uploads
 

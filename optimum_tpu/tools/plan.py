@@ -69,9 +69,10 @@ class Planner:
         self._repository, adapter = load.find_base(model_id, options)
         self._config = load.with_quantization(load.read_config(self._repository), self._repository, options)
         dtype = choose_dtype(self._config, options, "tpu")
-        self._module, _ = load.checkpoint_skeleton(self._repository, adapter, self._config, dtype)
+        skeletons = load.Skeletons.of(self._repository, adapter, self._config, dtype)
+        self._module = skeletons.running
         self._saved = predict_stored(self._module, stated_dtype(self._config))
-        expanded = load.expanded_names(self._module, options, adapter)
+        expanded = load.expanded_names(self._module, options, skeletons.merge)
         self._stored = {name: stored for name, stored in self._saved.items() if name not in expanded}
         self._contexts = {options.max_total_tokens: choose_context(self._module, options)}  # by the length asked for
         self._blueprints: dict[Choice, Blueprint] = {}

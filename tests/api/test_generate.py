@@ -315,10 +315,9 @@ def test_a_conversation_goes_on_from_the_returned_cache(model, llama):
     [
         ({"output_attentions": True}, "output_attentions"),
         (
-            {"generation_config": hf.GenerationConfig(output_hidden_states=True, return_dict_in_generate=True)},
-            "output_hidden_states",
+            {"generation_config": hf.GenerationConfig(output_attentions=True, return_dict_in_generate=True)},
+            "output_attentions",
         ),
-        ({"inputs_embeds": torch.zeros(2, 7, 64)}, "inputs_embeds"),
         ({"position_ids": torch.arange(1, 8).repeat(2, 1)}, "position_ids"),
         ({"cache_implementation": "quantized"}, "quantized"),
     ],

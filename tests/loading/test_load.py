@@ -212,28 +212,6 @@ def test_an_unknown_recurrence_is_refused_from_its_config_alone(load, tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("base", "settings"),
-    [
-        ("llama", {"target_modules": "all-linear", "use_rslora": True, "alpha_pattern": {"q_proj": 3}}),
-        ("llama", {"target_modules": ["v_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
-        ("llama", {"target_modules": ["up_proj"], "use_dora": True}),
-        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "bias": "all"}),
-    ],
-)
-def test_a_lora_adapter_is_merged(load, accelerate, tmp_path, base, settings):
-    reference(base, layers=1, tie_word_embeddings=True).save_pretrained(tmp_path / "base")
-    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    adapted = peft.get_peft_model(module, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **settings)).eval()
-    for parameter in adapted.parameters():
-        parameter.data += parameter.requires_grad * 0.1 * torch.randn_like(parameter)
-    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    assert_equals_transformers(load(tmp_path / "adapter"), None, adapted)
-    if base == "gpt2":
-        assert_equals_transformers(accelerate(adapted), None, adapted)
-
-
 def test_remote_code_runs_only_when_trusted(load, folder, monkeypatch, tmp_path_factory):
     modules = str(tmp_path_factory.mktemp("modules"))
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", modules)

@@ -259,13 +259,13 @@ def test_hosts_agree_on_the_option_and_on_the_scales(blueprint_of, tiny, tmp_pat
     folder, other = (save(tiny, tmp_path / str(scale), COMPRESSED, [(scale, 3.0)]) for scale in (0.5, 0.25))
     thread = threading.local()
     monkeypatch.setattr(loading, "open_hosts", lambda _: thread.host)
-    make_skeleton, one_at_a_time = loading.checkpoint_skeleton, threading.Lock()
+    make_skeleton, one_at_a_time = loading.Skeletons.of, threading.Lock()
 
-    def checkpoint_skeleton(*arguments):
+    def skeletons_of(*arguments):
         with one_at_a_time:  # since accelerate patches PyTorch for the whole process meanwhile
             return make_skeleton(*arguments)
 
-    monkeypatch.setattr(loading, "checkpoint_skeleton", checkpoint_skeleton)
+    monkeypatch.setattr(loading.Skeletons, "of", skeletons_of)
 
     def load_on(host, folder, options):
         thread.host = host

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import checked
 from optimum_tpu.checkpoint.quantized.words import integers
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.graph.formats import Element, Format
 
 _METHOD = "AWQ"
@@ -54,7 +54,7 @@ class Awq(Scheme):
                 raise _refusal(f"scales for an activation function, such as {name},")
         return find_layers(_METHOD, names, ("qweight", "qzeros"), others=["scales"])
 
-    def open(self, name: str, files: TensorFiles) -> Matrix:
+    def open(self, name: str, files: Tensors) -> Matrix:
         layer = name.removesuffix(".weight")
         values, scales, zeros = (f"{layer}.{key}" for key in ("qweight", "scales", "qzeros"))
         inputs, words = checked(files, values, (None, None), dtypes=[torch.int32]).shape

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.arithmetic import ceil_div
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, names_of, pattern, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked, nibbles
 from optimum_tpu.checkpoint.quantized.words import integers
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError
 from optimum_tpu.graph.formats import Element, Format
 
@@ -75,7 +75,7 @@ class CompressedTensors(Scheme):
     def find(self, names: Set[str]) -> dict[str, list[str]]:
         return find_layers(_METHOD, names, _MARKS, others=["weight"])
 
-    def open(self, name: str, files: TensorFiles) -> Matrix:
+    def open(self, name: str, files: Tensors) -> Matrix:
         group = self._group_of(name.removesuffix(".weight"))
         encoding = group.encoding
         shape, values = _open_values(files, name, encoding.element)
@@ -189,7 +189,7 @@ def _parse_encoding(weights: dict[str, Any]) -> Encoding:
     raise _refusal(f"{element.value} weights and the strategy `{strategy}` ({sizes})")
 
 
-def _open_values(files: TensorFiles, name: str, element: Element) -> tuple[tuple[int, ...], Callable[[], Tensor]]:
+def _open_values(files: Tensors, name: str, element: Element) -> tuple[tuple[int, ...], Callable[[], Tensor]]:
     """Returns a matrix's shape, and what reads its values."""
     packed = f"{name}_packed"
     if element is Element.FP4:
@@ -205,7 +205,7 @@ def _open_values(files: TensorFiles, name: str, element: Element) -> tuple[tuple
     return (outputs, inputs), lambda: integers(files.read(packed), element.bits)[:, :inputs]
 
 
-def _open_zeros(files: TensorFiles, name: str, encoding: Encoding, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+def _open_zeros(files: Tensors, name: str, encoding: Encoding, shape: tuple[int, ...]) -> Callable[[], Tensor]:
     """Returns what reads a matrix's zero points. They are signed, and packed along the outputs if at all."""
     grid = encoding.grid(shape)
     bits = encoding.element.bits
@@ -217,7 +217,7 @@ def _open_zeros(files: TensorFiles, name: str, encoding: Encoding, shape: tuple[
     return lambda: integers(files.read(name).T, bits).T[:rows]
 
 
-def _read_unpacked(files: TensorFiles, name: str, element: Element) -> Tensor:
+def _read_unpacked(files: Tensors, name: str, element: Element) -> Tensor:
     """Reads numbers that are saved one to a byte, whatever their bits."""
     tensor = files.read(name)
     if element is Element.INT4 and (tensor.min() < -8 or tensor.max() > 7):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme, is_listed
 from optimum_tpu.checkpoint.quantized.tensors import Block, block_format, block_scales, find_block, nibbles
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 from optimum_tpu.graph.formats import Element, Format
 
@@ -46,7 +46,7 @@ class Fp8(Scheme):
     def find(self, names: Set[str]) -> dict[str, list[str]]:
         return {name: [name, scales] for name in names if (scales := _scales_of(name, names))}
 
-    def open(self, name: str, files: TensorFiles) -> Matrix | None:
+    def open(self, name: str, files: Tensors) -> Matrix | None:
         scales = _scales_of(name, files)
         assert scales
         saved = files.type(name)
@@ -74,7 +74,7 @@ def _scales_of(name: str, names: Container[str]) -> str | None:
     return next((spelling for spelling in spellings if spelling in names), None)
 
 
-def _fp8_matrix(files: TensorFiles, name: str, scales: str, block: Block, transposed: bool) -> Matrix:
+def _fp8_matrix(files: Tensors, name: str, scales: str, block: Block, transposed: bool) -> Matrix:
     """Returns the matrix that was saved as `[..., outputs, inputs]`, or the other way round if `transposed`."""
     saved = files.type(name)
     *stack, outputs, inputs = saved.shape
@@ -96,7 +96,7 @@ def _fp8_matrix(files: TensorFiles, name: str, scales: str, block: Block, transp
     return Matrix(format, shape, parts, transposed, has_other_values=saved.dtype != Element.FP8.dtype)
 
 
-def _fp4_matrix(files: TensorFiles, name: str, scales: str) -> Matrix:
+def _fp4_matrix(files: Tensors, name: str, scales: str) -> Matrix:
     *rows, pairs = files.type(name).shape
     shape = (*rows, 2 * pairs)
     block = find_block(files, scales, shape, _FP4_BLOCK)
@@ -108,11 +108,11 @@ def _fp4_matrix(files: TensorFiles, name: str, scales: str) -> Matrix:
     return Matrix(format, shape, parts)
 
 
-def _scale_dtype(files: TensorFiles, scales: str) -> torch.dtype:
+def _scale_dtype(files: Tensors, scales: str) -> torch.dtype:
     """Returns the type to hold scales in. No config says which floats they are, so all become the widest."""
     return torch.uint8 if files.type(scales).dtype in _EXPONENT_DTYPES else torch.float32
 
 
-def _read_scales(files: TensorFiles, scales: str) -> Tensor:
+def _read_scales(files: Tensors, scales: str) -> Tensor:
     grid = files.read(scales)
     return grid.view(torch.uint8) if grid.dtype in _EXPONENT_DTYPES else grid

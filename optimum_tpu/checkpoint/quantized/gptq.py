@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.arithmetic import ceil_div
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, pattern, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked
 from optimum_tpu.checkpoint.quantized.words import integers
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError
 from optimum_tpu.graph.formats import Element, Format
 
@@ -54,7 +54,7 @@ class Gptq(Scheme):
     def find(self, names: Set[str]) -> dict[str, list[str]]:
         return find_layers(_METHOD, names, ("qweight", "qzeros", "g_idx"), others=["scales"])
 
-    def open(self, name: str, files: TensorFiles) -> Matrix:
+    def open(self, name: str, files: Tensors) -> Matrix:
         layer = name.removesuffix(".weight")
         values, scales, zeros, groups = (f"{layer}.{key}" for key in ("qweight", "scales", "qzeros", "g_idx"))
         settings = self._settings_of(layer) or self._settings

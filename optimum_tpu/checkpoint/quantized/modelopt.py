@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, names_of, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked, nibbles
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError
 from optimum_tpu.graph.formats import Element, Format
 
@@ -56,7 +56,7 @@ class ModelOpt(Scheme):
                 found[name] = [name, *scales]
         return found
 
-    def open(self, name: str, files: TensorFiles) -> Matrix:
+    def open(self, name: str, files: Tensors) -> Matrix:
         layer = name.removesuffix(".weight")
         encoding = self._encoding_of(layer)
         if encoding is None:
@@ -118,7 +118,7 @@ def _owners(layer: str) -> list[str]:
     return [layer.rsplit(".", levels)[0] for levels in range(layer.count(".") + 1)]
 
 
-def _shape_of(files: TensorFiles, name: str, element: Element, is_stack: bool) -> Shape:
+def _shape_of(files: Tensors, name: str, element: Element, is_stack: bool) -> Shape:
     """Checks a matrix's values, and returns its shape as `[..., outputs, inputs]`."""
     dtype, in_a_byte = (torch.uint8, 2) if element is Element.FP4 else (element.dtype, 1)
     if is_stack:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme, is_listed
 from optimum_tpu.checkpoint.quantized.tensors import checked, nibbles
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.graph.formats import Element, Format
 
 _GROUP = 32
@@ -28,7 +28,7 @@ class Mxfp4(Scheme):
         matrices = {name.rpartition("_")[0] for name in names if name.endswith(_SUFFIXES)} - names
         return {name: [name + suffix for suffix in _SUFFIXES if name + suffix in names] for name in matrices}
 
-    def open(self, name: str, files: TensorFiles) -> Matrix:
+    def open(self, name: str, files: Tensors) -> Matrix:
         blocks = f"{name}_blocks"
         scales = f"{name}_scales"
         experts, outputs, groups, _ = checked(

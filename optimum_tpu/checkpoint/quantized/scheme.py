@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.graph.formats import Format
 
 
@@ -50,7 +50,7 @@ class Scheme(ABC):
         """
 
     @abstractmethod
-    def open(self, name: str, files: TensorFiles) -> Matrix | None:
+    def open(self, name: str, files: Tensors) -> Matrix | None:
         """Checks the tensors of a matrix that `find` listed. Returns None if `name` proves to be a plain tensor.
 
         It is called for every matrix before any is placed, so it leaves all large reads to the matrix's parts.

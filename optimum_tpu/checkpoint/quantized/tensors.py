@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.arithmetic import ceil_div
-from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.quantized.matrix import Parts, scales_as_floats
+from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError
 from optimum_tpu.graph.formats import Element, Format
 from optimum_tpu.graph.tensors import TensorType, dtype_name
@@ -16,7 +16,7 @@ Block = tuple[int, int]  # the outputs and the inputs that share a scale
 
 
 def checked(
-    files: TensorFiles, name: str, *shapes: Sequence[int | None], dtypes: Collection[torch.dtype] = ()
+    files: Tensors, name: str, *shapes: Sequence[int | None], dtypes: Collection[torch.dtype] = ()
 ) -> TensorType:
     """Returns the type of a tensor that must be there, in one of any shapes and types given. A size of None is free."""
     if name not in files:
@@ -44,7 +44,7 @@ def nibbles(packed: Tensor) -> Tensor:
     return codes.flatten(-2).view(torch.int8)
 
 
-def find_block(files: TensorFiles, name: str, shape: Sequence[int], stated: Sequence[int] | None = None) -> Block:
+def find_block(files: Tensors, name: str, shape: Sequence[int], stated: Sequence[int] | None = None) -> Block:
     """Returns the block for which the tensor `name` has scales, in a matrix `[..., outputs, inputs]`.
 
     That is the whole matrix, a row, a column, or the block that the config states. The size is never inferred from the

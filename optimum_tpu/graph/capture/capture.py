@@ -9,42 +9,65 @@ from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph import axes
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.capture import recurrent, rotary, seams, sparse
+from optimum_tpu.graph.capture.embeddings import either_input
 from optimum_tpu.graph.capture.refusals import refusal
 from optimum_tpu.graph.capture.trace import trace
 from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.settings import Weight
 from optimum_tpu.graph.tensors import TensorType
+from optimum_tpu.graph.variants import PLAIN, Taps, Variant
 
 
-def capture(module: Any, length: int = 0) -> Graph:
-    """Returns the graph of a skeleton, from tokens and positions `[T]` to logits `[T, vocabulary]`.
+def capture(module: Any, length: int = 0, variant: Variant = PLAIN) -> Graph:
+    """Returns the graph of a skeleton, from tokens and positions `[T]` to logits `[T, vocabulary]` and any taps.
 
     What is traced is the plain forward pass over one whole sequence. Where that numbers its tokens, the graph reads
     their positions; and nothing else may tell one token from another. So any tokens can share a step.
     Where RoPE's angles depend on a sequence's length, they are those for `length`.
     """
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    weights = [_weight(name, x) for name, x in tensors.items()]
-    tokens = b.placeholder("tokens", (1,), torch.int32, token_dim=0)
-    positions = b.placeholder("positions", (1,), torch.int32, token_dim=0)
-
-    def forward(ids: Tensor, *values: Tensor) -> Tensor:
-        ids = ids.long().unsqueeze(0)
-        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}
-        own_types = {name: value.to(x.dtype) for (name, x), value in zip(tensors.items(), values)}
-        return torch.func.functional_call(module, own_types, (), arguments).logits[0]
-
-    try:
-        with rotary.pinned(module, length), seams.swapped(module, recurrent.STAND_INS | sparse.STAND_INS):
-            traced = trace(forward, [tokens, *weights])
-    except Exception as error:
-        raise refusal(module, error) from error
-    graph = Graph((tokens, positions), traced.outputs)
-    graph = graph.rewrite(lambda node: _read_positions(node, positions)).deduplicated()
+    graph = _traced(module, length, b.placeholder("tokens", (1,), torch.int32, token_dim=0), variant.taps)
     if not graph.find(Op.MIX):
         raise refusal(module, UnsupportedError("it has no layer in which tokens meet"))
-    return graph
+    if not variant.takes_embeddings:
+        return graph
+    table = module.get_input_embeddings().weight
+    embeddings = b.placeholder("embeddings", (1, table.shape[1]), table.dtype, token_dim=0)
+    return either_input(graph, _traced(module, length, embeddings, variant.taps))
+
+
+def _traced(module: Any, length: int, given: Node, taps: Taps | None) -> Graph:
+    """Traces the forward pass from `given`, which is ids `[T]` or embeddings `[T, H]`."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    weights = [_weight(name, x) for name, x in tensors.items()]
+    positions = b.placeholder("positions", (1,), torch.int32, token_dim=0)
+
+    def forward(x: Tensor, *values: Tensor) -> list[Tensor]:
+        x = x.unsqueeze(0)
+        arguments: dict[str, Any] = {"inputs_embeds": x} if x.is_floating_point() else {"input_ids": x.long()}
+        arguments |= {"attention_mask": x.new_ones(x.shape[:2], dtype=torch.long), "use_cache": False}
+        if taps in ("last", "all"):
+            arguments["output_hidden_states"] = True
+        own_types = {name: value.to(tensor.dtype) for (name, tensor), value in zip(tensors.items(), values)}
+        output = torch.func.functional_call(module, own_types, (), arguments | {"return_dict": True})
+        match taps:
+            case "last":
+                return [output.logits[0], output.hidden_states[-1]]
+            case "all":
+                return [output.logits[0], *output.hidden_states]
+            case "table":
+                table = next(name for name, w in tensors.items() if w is embedding_weight)
+                return [output.logits[0], nn.functional.embedding(arguments["input_ids"], own_types[table])]
+        return [output.logits[0]]
+
+    embedding_weight = module.get_input_embeddings().weight if taps == "table" else None
+    try:
+        with rotary.pinned(module, length), seams.swapped(module, recurrent.STAND_INS | sparse.STAND_INS):
+            traced = trace(forward, [given, *weights])
+    except Exception as error:
+        raise refusal(module, error) from error
+    graph = Graph((given, positions), traced.outputs)
+    return graph.rewrite(lambda node: _read_positions(node, positions)).deduplicated()
 
 
 def _weight(name: str, x: Tensor) -> Node:

@@ -52,7 +52,7 @@ class Blocks:
         inside = self._inside
         if node.op is Op.MIX and self.shares[node].result:
             inside[node] = node
-        elif node.op is Op.LINEAR and node.dynamic and node.input("x") not in inside:
+        elif node.op in (Op.LINEAR, Op.LOW_RANK) and node.dynamic and node.input("x") not in inside:
             inside[node] = None
         elif isinstance(node.settings, History) and node.input("x") in inside:
             inside[node] = inside[node.input("x")]

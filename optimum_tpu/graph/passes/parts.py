@@ -4,13 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph import build as b
+from optimum_tpu.graph.adapters import AdapterSlots
 from optimum_tpu.graph.check import checked
 from optimum_tpu.graph.formats import Stored
 from optimum_tpu.graph.ir import Graph, Node, closed, sources
 from optimum_tpu.graph.latent import LatentAttention
 from optimum_tpu.graph.layers import KernelLayer, kernel_layers, untuned
 from optimum_tpu.graph.ops import PRODUCTS, Op
+from optimum_tpu.graph.passes.adapters import adapt, expand_low_rank
 from optimum_tpu.graph.passes.alignment import align
 from optimum_tpu.graph.passes.folded_heads import unfold_heads
 from optimum_tpu.graph.passes.fusion import fuse, narrow_sums
@@ -23,7 +26,7 @@ from optimum_tpu.graph.passes.sharding import shard
 
 @dataclass(frozen=True)
 class Parts:
-    layers: Graph  # tokens and positions `[T]`, and weights, to hidden states `[T, H]`
+    layers: Graph  # tokens and positions `[T]`, and weights, to hidden states `[T, H]` and then any taps
     head: Graph  # hidden states, and weights, to this device's logits
     weights: dict[str, Node]  # how each array that is placed on the devices follows from the checkpoint's tensors
     vocab_size: int
@@ -38,9 +41,12 @@ class Parts:
         aligned: bool = False,
         latents: bool = True,
         cache_scales: ScalesOf | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> "Parts":
         """Runs the passes. Without `latents`, a latent's keys and values are cached, for a benchmark to compare."""
         graph = checked(captured, "capture")
+        if adapters:  # first, so that a latent whose projection is a target is not absorbed
+            graph = checked(adapt(graph, adapters), "adapting")
         if latents:
             graph = checked(cache_latents(graph, devices), "finding latents")
         if cache_scales:
@@ -51,12 +57,29 @@ class Parts:
         if stored or rounding:
             graph = checked(pack(graph, aligned), "packing")
         graph = checked(narrow_sums(fuse(graph)), "fusion")
+        if adapters:
+            graph = checked(expand_low_rank(graph), "expanding adapters")
         if aligned:
             graph = checked(align(graph), "alignment")
         graph, weights = _fold(graph)
         layers, head = _cut_off_head(graph)
-        (logits,) = captured.outputs
+        logits, *_ = captured.outputs
         return cls(checked(layers, "folding"), checked(head, "folding"), weights, logits.shape[1])
+
+    def layers_for(self, plain: "Parts") -> Graph:
+        """Returns the layers of a variant, as they run on the arrays and the kernels of the plain model."""
+        recipes = Graph((), (*plain.weights.values(), *self.weights.values())).deduplicated().outputs
+        plain_names = dict(zip(recipes, plain.weights))
+        names = {name: plain_names.get(recipe) for name, recipe in zip(self.weights, recipes[len(plain.weights) :])}
+        if None in names.values() or self.head.inputs[0].type != plain.head.inputs[0].type:
+            raise UnsupportedError("it would need its weights laid out in another way")
+
+        def renamed(x: Node) -> Node:
+            return replace(x, settings=replace(x.settings, name=names.get(x.name, x.name)))
+
+        inputs = tuple(map(renamed, self.layers.inputs))
+        layers = Graph(inputs, self.layers.applied(*inputs)).deduplicated()
+        return untuned(layers, set(kernel_layers(layers)).difference(plain.kernel_layers))
 
     @property
     def kernel_layers(self) -> list[KernelLayer]:
@@ -139,11 +162,12 @@ def _fold(graph: Graph) -> tuple[Graph, dict[str, Node]]:
 
 def _cut_off_head(graph: Graph) -> tuple[Graph, Graph]:
     """Returns the layers and the head, so that the head can run on only the tokens whose logits are wanted."""
-    (logits,) = graph.outputs
+    logits, *taps = graph.outputs
     cut = _head_input(logits)
     hidden = b.placeholder("hidden", (1, prod(cut.shape)), cut.dtype, cut.per_device, token_dim=0)
     (logits,) = Graph((cut,), (logits,)).applied(b.reshape(hidden, cut.shape, cut.token_dim))
-    return closed(b.reshape(cut, hidden.shape, 0), first=graph.inputs), closed(logits, first=(hidden,))
+    rows = (b.reshape(x, (1, prod(x.shape)), token_dim=0) for x in (cut, *taps))
+    return closed(*rows, first=graph.inputs), closed(logits, first=(hidden,))
 
 
 def _head_input(logits: Node) -> Node:

@@ -67,7 +67,7 @@ def _routers(graph: Graph) -> set[Node]:
             continue
         if node.op is Op.LINEAR:
             routers.add(node.input("weight"))
-        elif node.op not in (Op.MATMUL, Op.MIX, Op.COMBINE):
+        elif node.op not in (Op.MATMUL, Op.LOW_RANK, Op.MIX, Op.COMBINE):
             steering.update(node.inputs)
     return routers
 

@@ -43,8 +43,11 @@ class _Recipe:
 
 
 def shard(graph: Graph, devices: int) -> Graph:
-    """Returns one device's graph. Its output is its own run of the vocabulary, padded at the end."""
-    (logits,) = graph.outputs
+    """Returns one device's graph. Its logits are its own run of the vocabulary, padded at the end.
+
+    Any further outputs are whole.
+    """
+    logits, *taps = graph.outputs
     vocabulary = Split.of(1, splits.evenly(logits.shape[1], devices, VOCABULARY_BLOCK))
     recipes = _Planner(graph, devices).plan(vocabulary)
     built: dict[Node, dict[Part, Node]] = {node: {None: node} for node in graph.inputs}
@@ -62,7 +65,7 @@ def shard(graph: Graph, devices: int) -> Graph:
 
     for node in graph.body:
         built[node] = {recipe.gives: recipe.build(*starmap(get, recipe.used(node))) for recipe in recipes[node]}
-    return Graph(graph.inputs, (get(logits, vocabulary),)).deduplicated()
+    return Graph(graph.inputs, (get(logits, vocabulary), *(get(tap, None) for tap in taps))).deduplicated()
 
 
 def _join(local: Node, split: Split, size: int, devices: int) -> Node:
@@ -92,7 +95,10 @@ class _Planner:
     def plan(self, output: Split) -> dict[Node, list[_Recipe]]:
         """Chooses each node's recipes, from the output backwards."""
         wanted: dict[Node, dict[Part, None]] = defaultdict(dict)  # each an ordered set
-        wanted[self.graph.outputs[0]][output] = None
+        logits, *taps = self.graph.outputs
+        wanted[logits][output] = None
+        for tap in taps:
+            wanted[tap][None] = None
         recipes = {}
         for node in reversed(self.graph.body):
             recipes[node] = self._recipes(node, list(wanted[node]))
@@ -115,9 +121,11 @@ class _Planner:
             return self._experts(node, parts)
         if whole_is_wanted and self._is_embedding(node):
             return [self._embedding(node)]
+        if whole_is_wanted and node.op is Op.LOW_RANK and node.input("x") in self.blocks:
+            return [self._closing_product(node)]
         if whole_is_wanted and node.op is Op.LINEAR and not node.input("weight").dynamic:
             if node.input("x") in self.blocks:
-                return [self._closing_linear(node)]
+                return [self._closing_product(node)]
             if not _is_narrow(node.input("weight")):
                 parts = [Split.of(node.ndim - 1, splits.evenly(node.shape[-1], self.devices))]
         elif whole_is_wanted and (heads := self.blocks.own_heads(node)):
@@ -183,15 +191,16 @@ class _Planner:
         type = _type_of(node, share.result)
         return _Recipe(share.result, list(share.inputs), lambda *inputs: Node(Op.MIX, inputs, type, share.layer))
 
-    def _closing_linear(self, node: Node) -> _Recipe:
+    def _closing_product(self, node: Node) -> _Recipe:
+        """Plans a product whose first two inputs are a block's hidden units and the matrix that they meet."""
         x = node.input("x")
         indices = self.blocks.hidden_units(x)
 
-        def build(x: Node, weight: Node) -> Node:
+        def build(x: Node, weight: Node, *others: Node) -> Node:
             x, weight = over_own_inputs(x, weight, indices, splits.first_occurrences(indices))
-            return b.all_reduce(node.replacing(x=x, weight=weight), self.devices)
+            return b.all_reduce(node.with_inputs((x, weight, *others)), self.devices)
 
-        return _Recipe(None, [Split.of(x.ndim - 1, indices), None], build)
+        return _Recipe(None, [Split.of(x.ndim - 1, indices), *[None] * (len(node.inputs) - 1)], build)
 
     def _is_embedding(self, node: Node) -> bool:
         if node.op is not Op.TAKE or node.dim != 0:

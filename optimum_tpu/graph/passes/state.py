@@ -16,7 +16,7 @@ from optimum_tpu.graph.retention import AllTokens
 from optimum_tpu.graph.state import StateSpec
 
 StateOf = Callable[[MixingLayer], StateSpec]
-Arrays = tuple[Node, ...]  # of one state
+Arrays = tuple[Node, ...]
 Stores = dict[Store, Arrays]
 
 
@@ -55,8 +55,8 @@ def placeholders(layout: Layout, pool_shapes: Mapping[int | None, tuple[int, ...
     return {store: arrays(store) for store in layout.stores}
 
 
-def with_state(layers: Graph, state_of: StateOf, before: Stores, batches: list[Batch]) -> tuple[Node, Stores]:
-    """Returns the hidden states, and the arrays `before` as this step leaves them. Each table has its own batch."""
+def with_state(layers: Graph, state_of: StateOf, before: Stores, batches: list[Batch]) -> tuple[Arrays, Stores]:
+    """Returns the outputs, and the arrays `before` as this step leaves them. Each table has its own batch."""
     states = find_states(layers, state_of)
     layout = Layout.of([state.spec for state in states])
     places = {node: place for state, place in zip(states, layout.places) for node in state.users}
@@ -89,8 +89,7 @@ def with_state(layers: Graph, state_of: StateOf, before: Stores, batches: list[B
             new[node] = route_padding_nowhere(node.with_inputs(inputs))
         else:
             new[node] = node.with_inputs(inputs)
-    (hidden,) = layers.outputs
-    return new[hidden], after
+    return tuple(new[x] for x in layers.outputs), after
 
 
 def real_tokens(batch: Batch) -> Node:

@@ -63,7 +63,8 @@ class TorchXlaRuntime:
         """Does nothing: torch_xla copies only when it is waited for."""
 
     def read(self, array: Tensor) -> np.ndarray:
-        return array.cpu().numpy()
+        array = array.cpu()
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy()  # NumPy has no bfloat16
 
 
 def _chips() -> list[Any]:

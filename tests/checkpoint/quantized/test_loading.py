@@ -88,13 +88,13 @@ def test_where_the_files_differ_from_the_config_they_hold(expanded, drawn, tmp_p
 def test_hosts_draw_up_again_together_and_only_if_their_files_agree(expanded, tmp_path, runtime, monkeypatch):
     edit_config(tmp_path, quantization_config=FP8 | {"modules_to_not_convert": ["q_proj"]})
     shutil.copy(tmp_path / "config.json", tmp_path / "plain")
-    thread, one_at_a_time, make_skeleton = threading.local(), threading.Lock(), loading.checkpoint_skeleton
+    thread, one_at_a_time, make_skeleton = threading.local(), threading.Lock(), loading.Skeletons.of
 
-    def checkpoint_skeleton(*arguments):
+    def skeletons_of(*arguments):
         with one_at_a_time:  # since accelerate patches PyTorch for the whole process meanwhile
             return make_skeleton(*arguments)
 
-    monkeypatch.setattr(loading, "checkpoint_skeleton", checkpoint_skeleton)
+    monkeypatch.setattr(loading.Skeletons, "of", skeletons_of)
     monkeypatch.setattr(loading, "open_hosts", lambda _: thread.host)
     monkeypatch.setattr(loading, "_start", lambda blueprint, *_: loading.Loaded(None, blueprint, None, None, None))
 

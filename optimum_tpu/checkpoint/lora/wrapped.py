@@ -1,0 +1,73 @@
+"""Reads a module that peft has adapted as the plain module that merging would make of it. It is left as it is."""
+
+import copy
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+from optimum_tpu.checkpoint.tensors import HeldTensors
+from optimum_tpu.errors import UnsupportedError
+
+
+def unwrapped(module: Any) -> Any:
+    """Returns the module inside a PEFT model, and refuses the kinds whose wrapper adds tokens."""
+    if not hasattr(module, "get_base_model"):
+        return module
+    settings = module.active_peft_config
+    if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+        raise UnsupportedError(
+            f"a PEFT model of type {settings.peft_type.value} changes the prompt, which is not applied"
+        )
+    return module.get_base_model()
+
+
+class MergedTensors(HeldTensors):
+    """Has peft merge a copy of one layer at a time, in float32, when one of the layer's tensors is read."""
+
+    def __init__(self, module: Any) -> None:
+        tensors = module.state_dict()
+        self._wrappers = dict(_outermost_wrappers(module, ""))
+        self._origins: dict[str, tuple[str, str]] = {}  # each plain name's layer, and its name in that layer
+        for layer, wrapper in self._wrappers.items():
+            for name in wrapper.state_dict():
+                del tensors[f"{layer}.{name}"]
+            for name, tensor in _innermost(wrapper).state_dict().items():
+                tensors[f"{layer}.{name}"] = tensor
+                self._origins[f"{layer}.{name}"] = (layer, name)
+        super().__init__(tensors)
+        self._merged = lru_cache(maxsize=1)(_merged_tensors)
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._origins:
+            return super().read(name)
+        layer, own_name = self._origins[name]
+        return self._merged(self._wrappers[layer])[own_name].cpu()
+
+
+def _is_wrapper(layer: Any) -> bool:
+    return hasattr(type(layer), "enable_adapters") and type(layer).__module__.startswith("peft.")
+
+
+def _outermost_wrappers(module: Any, prefix: str) -> list[tuple[str, Any]]:
+    found = []
+    for name, child in module.named_children():
+        found += [(prefix + name, child)] if _is_wrapper(child) else _outermost_wrappers(child, f"{prefix}{name}.")
+    return found
+
+
+def _innermost(wrapper: Any) -> Any:
+    layer = wrapper
+    while _is_wrapper(layer):
+        layer = layer.get_base_layer() if hasattr(type(layer), "get_base_layer") else layer.original_module
+    return layer
+
+
+def _merged_tensors(wrapper: Any) -> dict[str, Tensor]:
+    if wrapper.disable_adapters:
+        return _innermost(wrapper).state_dict()
+    layer = copy.deepcopy(wrapper).float()
+    if hasattr(type(layer), "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None).state_dict()
+    layer.merge()
+    return layer.get_base_layer().state_dict()

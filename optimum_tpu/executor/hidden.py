@@ -1,0 +1,79 @@
+"""Brings given embeddings into a step, and hidden states out of it. Both need a variant of the stage `layers`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.step import Step
+from optimum_tpu.graph.variants import Taps, Variant
+
+
+def variant_for(request: Request) -> Variant:
+    taps: Taps | None = None
+    if request.hidden_states:
+        taps = "all" if request.hidden_states.every_layer else "last"
+    return Variant(bool(request.embeddings), taps)
+
+
+@dataclass(frozen=True)
+class HiddenTraffic:
+    """What a step exchanges with the host besides tokens. A place is a token's index in the step."""
+
+    embeddings: dict[int, np.ndarray]  # by place
+    wanted: dict[Sequence, range]  # the places whose hidden states each sequence lacks
+
+    @classmethod
+    def of(cls, step: Step) -> "HiddenTraffic":
+        embeddings = {}
+        wanted = {}
+        for sequence, positions, shift in _special_chunks(step):
+            given = sequence.request.embeddings
+            embeddings.update({position + shift: given[position] for position in positions if position in given})
+            if sequence.hidden and not sequence.ended:
+                missing = sequence.hidden.missing
+                places = range(max(positions.start, missing.start) + shift, min(positions.stop, missing.stop) + shift)
+                if places:
+                    wanted[sequence] = places
+        return cls(embeddings, wanted)
+
+    @property
+    def variant(self) -> Variant:
+        taps: Taps | None = None
+        if self.wanted:
+            taps = "all" if any(map(_wants_every_layer, self.wanted)) else "last"
+        return Variant(bool(self.embeddings), taps)
+
+    def uploads(self, bucket: int) -> dict[str, np.ndarray]:
+        if not self.embeddings:
+            return {}
+        places = list(self.embeddings)
+        rows = np.stack(list(self.embeddings.values()))
+        embeddings = np.zeros((bucket, rows.shape[1]), np.float32)
+        embeddings[places] = rows
+        is_embedded = np.zeros(bucket, np.int32)
+        is_embedded[places] = 1
+        return {"embeddings": embeddings, "is_embedded": is_embedded}
+
+    def share_out(self, states: np.ndarray) -> dict[Sequence, np.ndarray]:
+        """Returns each sequence's part of the step's states `[T, layers, H]`, in float32."""
+        shares = {}
+        for sequence, places in self.wanted.items():
+            first_layer = 0 if _wants_every_layer(sequence) else -1
+            shares[sequence] = states[places.start : places.stop, first_layer:].astype(np.float32)
+        return shares
+
+
+def _special_chunks(step: Step) -> Iterator[tuple[Sequence, range, int]]:
+    """Yields the sequence and positions of each chunk that may take part, and what turns a position into a place."""
+    end = 0
+    for sequence, start, stop, _ in step.chunks:
+        end += stop - start
+        if sequence.hidden or sequence.request.embeddings:
+            yield sequence, range(start, stop), end - stop
+
+
+def _wants_every_layer(sequence: Sequence) -> bool:
+    return sequence.hidden is not None and sequence.hidden.wanted.every_layer
