@@ -26,6 +26,12 @@
       title: Point an agent at the server
     - local: howto/batch-jobs
       title: Run batch jobs
+    - local: howto/adapters
+      title: Serve LoRA adapters
+    - local: howto/training
+      title: Sample from a model that you train
+    - local: howto/embeddings
+      title: Embed texts
     - local: howto/evaluation
       title: Evaluate a model
     - local: howto/migrate-from-0-2

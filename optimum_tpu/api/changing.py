@@ -61,7 +61,8 @@ class ChangingMixin:
         if unknown := [name for name in hub_keywords if name not in _HUB_KEYWORDS]:
             raise UnsupportedError(f"`{unknown[0]}` is not supported by `load_adapter`")
         if isinstance(peft_model_id, str | os.PathLike):
-            options = replace(self._loaded.blueprint.options, **{"revision": None, "subfolder": None} | hub_keywords)
+            options = replace(self._loaded.blueprint.options, revision=None, subfolder=None)
+            options = replace(options, **hub_keywords)
             adapter = Adapter.saved_in(Repository(os.fspath(peft_model_id), options))
         elif hasattr(peft_model_id, "get_base_model"):
             adapter = Adapter.active_in(peft_model_id)
@@ -95,10 +96,14 @@ class ChangingMixin:
     def enable_adapters(self) -> None:
         self._adapters_are_disabled = False
 
+    @property
+    def _default_adapter(self) -> str | None:
+        return None if self._adapters_are_disabled else self._active_adapter
+
     def _adapters_of(self, adapter_names: Any, rows: int) -> Adapters:
         """Returns the adapters that a call asks for: by `adapter_names`, or else by `set_adapter`."""
         if adapter_names is None:
-            return [None if self._adapters_are_disabled else self._active_adapter]
+            return [self._default_adapter]
         is_list = isinstance(adapter_names, list | tuple) and all(isinstance(name, str) for name in adapter_names)
         if not is_list or len(adapter_names) != rows:
             raise InvalidInputError(f"`adapter_names` must be a list with a name for each of the {rows} rows")

@@ -1,4 +1,4 @@
-"""transformers' text-generation pipeline, around an accelerated model."""
+"""transformers' pipelines for text generation and features, around an accelerated model."""
 
 import os
 from dataclasses import fields, replace
@@ -8,6 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from optimum_tpu.api.auto import AutoModelForCausalLM, load_model, split_options
+from optimum_tpu.api.features import FeatureExtractionPipeline
 from optimum_tpu.api.model import Model
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
@@ -24,14 +25,18 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
         """Accepts the model. Its class is in no list of transformers', and loading has checked it already."""
 
 
+_PIPELINES = {"text-generation": TextGenerationPipeline, "feature-extraction": FeatureExtractionPipeline}
+
+
 def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = None, **keywords: Any) -> Any:
-    """Returns a text-generation pipeline.
+    """Returns a pipeline, by default for text generation.
 
     `model` is a Hub id, a folder, a model of this package or one of transformers'. Load options are keywords too.
     """
-    if task not in (None, "text-generation"):
+    task = task or "text-generation"
+    if task not in _PIPELINES:
         raise UnsupportedError(
-            f"only the text-generation pipeline is accelerated: import transformers' own for {task!r}"
+            f"only {' and '.join(_PIPELINES)} are accelerated: import transformers' own for {task!r}"
         )
     if model is None:
         raise InvalidInputError("`pipeline` needs a `model`")
@@ -55,7 +60,7 @@ def pipeline(task: str | None = None, model: Any = None, *, tokenizer: Any = Non
         model = load_model(source, load_keywords)
     elif not isinstance(model, Model):
         model = AutoModelForCausalLM.from_model(model, **load_keywords)
-    return TextGenerationPipeline(model=model, tokenizer=tokenizer, task="text-generation", device="cpu", **keywords)
+    return _PIPELINES[task](model=model, tokenizer=tokenizer, task=task, device="cpu", **keywords)
 
 
 def _source(model: Any, options: LoadOptions) -> Repository:

@@ -17,8 +17,7 @@ from optimum_tpu.batch.rows import Row, read_id, read_kept, read_row
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.tasks import Task, TaskMaker, UnencodedTask
 from optimum_tpu.errors import InvalidInputError
-from optimum_tpu.text.model import INTERRUPT_SECONDS
-from optimum_tpu.text.requests import RequestMaker
+from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
 
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 _ROWS_ENCODED_AT_ONCE = 64
@@ -55,7 +54,7 @@ class Feeder:
     """Calls `deliver` for each row, in order and on a thread of its own. It stays a bounded number of rows ahead."""
 
     def __init__(
-        self, model: RequestMaker, settings: Settings, unused: UnusedFields, deliver: Callable[[Fed], None]
+        self, model: TextModel, settings: Settings, unused: UnusedFields, deliver: Callable[[Fed], None]
     ) -> None:
         self._tokenizer = model.tokenizer
         self._tasks = TaskMaker(model, settings)
@@ -102,7 +101,10 @@ class Feeder:
         fields = self._settings.fields
         outcome = Outcome(position, record.place, read_id(record, fields), read_kept(record, fields))
         try:
-            return _RowRead(outcome, self._tasks.make(self._read_row(record), position))
+            row = self._read_row(record)
+            if row.adapter:
+                outcome = replace(outcome, adapter=row.adapter)
+            return _RowRead(outcome, self._tasks.make(row, position))
         except InvalidInputError as error:
             return RowRefused(replace(outcome, problem=str(error)))
 

@@ -6,12 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from optimum_tpu.batch.parameters import PARAMETER_NAMES
 from optimum_tpu.batch.replies import REPLY_NAMES
 
 logger = logging.getLogger(__name__)
+Work = Literal["generate", "score", "embed"]
+_OPTIONS = {
+    "generate": frozenset({"system", "parameters", *PARAMETER_NAMES, *REPLY_NAMES}),
+    "score": frozenset({"system", "completion"}),
+    "embed": frozenset({"prompt_name"}),
+}
 ID_NAMES = ("custom_id", "id")  # the first is OpenAI's, and wins
 OPENAI_NAMES = frozenset({"custom_id", "method", "url", "body"})
 _MAX_LISTED_NAMES = 12
@@ -32,8 +38,9 @@ class Fields:
     in_template: tuple[str, ...] = ()
     id_column: str | None = None
     kept: tuple[str, ...] = ()
-    score: bool = False
+    work: Work = "generate"
     ignored: frozenset[str] = frozenset()  # as options. They can still hold the prompt, or be kept.
+    has_adapters: bool = False  # without them, `adapter` is a field like any other
 
     @cached_property
     def prompt(self) -> tuple[str, ...]:
@@ -48,8 +55,8 @@ class Fields:
     @cached_property
     def options(self) -> frozenset[str]:
         """The names of those that say what to do with the prompt."""
-        names = {"completion"} if self.score else {"parameters", *PARAMETER_NAMES, *REPLY_NAMES}
-        return frozenset({"system", *names}).difference(self.prompt, self.ignored)
+        names = _OPTIONS[self.work] | {"adapter"} if self.has_adapters else _OPTIONS[self.work]
+        return names.difference(self.prompt, self.ignored)
 
     @cached_property
     def _always_used(self) -> frozenset[str]:

@@ -83,7 +83,7 @@ class Job:
 
     def report(self) -> str:
         """Returns the summary of a job that has been closed."""
-        return self.summary.report(self._location.name, self._earlier, self._seconds, self._settings.score)
+        return self.summary.report(self._location.name, self._earlier, self._seconds, self._settings.work)
 
     def close(self) -> None:
         self._output.close()

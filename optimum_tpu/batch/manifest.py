@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from optimum_tpu.batch.readers.inputs import Input, is_cut_in_stretches
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
+from optimum_tpu.checkpoint.sentence_files import read_recipe
 from optimum_tpu.errors import CheckpointError, InvalidInputError
+from optimum_tpu.loading.adapters import repository_of
 from optimum_tpu.loading.load import find_base
 from optimum_tpu.options import LoadOptions
 
@@ -49,6 +51,10 @@ class Manifest:
         model = {"name": repository.model_id, "fingerprint": _model_fingerprint(repository, options)}
         files = [input.description() for input in inputs]
         given = settings.given() | _decisive_options(options)
+        if sources := options.adapter_sources:
+            given["lora_adapters"] = {x.name: _fingerprint(repository_of(x, options), ADAPTER_CONFIG) for x in sources}
+        if settings.embed:
+            given["embedding_recipe"] = asdict(read_recipe(repository))
         if "shard" in given and is_cut_in_stretches(inputs):
             given["shards_are_stretches"] = True
         as_stored = json.loads(json.dumps(given))  # with lists for tuples and text for keys, to compare with a file's

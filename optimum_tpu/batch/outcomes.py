@@ -43,13 +43,23 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Embedding:
+    embedding: list[float]
+    prompt_tokens: int
+
+
+Answer = Reply | Score | Embedding
+
+
+@dataclass(frozen=True)
 class Outcome:
     position: int
     place: str  # the file and the line
     id: Any  # the row's own, or None
     kept: Mapping[str, Any]
-    answer: Reply | Score | None = None
+    answer: Answer | None = None
     problem: str | None = None  # why there is no answer
+    adapter: str | None = None
 
     @property
     def error(self) -> str | None:

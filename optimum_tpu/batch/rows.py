@@ -1,23 +1,24 @@
 """Makes sense of a record: its prompt or conversation, its own options, and what is copied to the output."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from optimum_tpu.batch.fields import Fields, canonical
 from optimum_tpu.batch.messages import read_conversation, with_system
-from optimum_tpu.batch.parameters import STOP_NAMES, is_blank, read_parameters, stop_from_text
+from optimum_tpu.batch.parameters import STOP_NAMES, converted, is_blank, read_parameters, stop_from_text, whole_number
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
 from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.values import from_json, is_list_of_objects, quoted, without_nulls
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
+from optimum_tpu.text.embedding import EmbeddingOptions
 from optimum_tpu.text.escaping import FilledText
 from optimum_tpu.text.parameters import GenerationParameters
 
 Prompt = str | FilledText | Conversation
-# Fields of an OpenAI request that have no bearing on the text. The job, not the row, chooses the model.
+# Fields of an OpenAI request that have no bearing on the text. `model` has one only where it can name an adapter.
 _IGNORED_OPENAI_FIELDS = (
     "model user metadata store stream stream_options service_tier safety_identifier "
     "prompt_cache_key prompt_cache_options prompt_cache_retention"
@@ -31,6 +32,8 @@ class Row:
     reply: ReplyOptions = field(default_factory=ReplyOptions)
     completion: str | None = None  # when scoring, the text to score after the prompt
     ignores_system: bool = False  # it has one, and no conversation to put it in
+    adapter: str | None = None
+    embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)
 
 
 def read_id(record: Record, fields: Fields) -> Any:
@@ -61,7 +64,7 @@ def read_row(record: Record, settings: Settings) -> Row:
         raise InvalidInputError(f"a row must be an object or a string, not {quoted(original)}")
     fields = _named(original, {canonical(str(spelling)) for spelling in names.used(original)})
     is_openai_request = names.is_openai_request(set(_with_values(fields)))
-    options = _openai_request(fields) if is_openai_request else _options(fields, names, record)
+    options = _openai_request(fields, settings) if is_openai_request else _options(fields, names, record)
     if record.is_padded:
         options = without_nulls(options)
     prompt: Prompt
@@ -70,6 +73,32 @@ def read_row(record: Record, settings: Settings) -> Row:
     else:
         prompt = _filled(fields, original, settings) if settings.template else _take_prompt(options, original, names)
 
+    adapter = settings.adapters.chosen_by(_take_text(options, "adapter")) if settings.adapters else None
+    row = _row_to_embed(prompt, options, settings) if settings.embed else _row_to_continue(prompt, options, settings)
+    return replace(row, adapter=adapter) if adapter else row
+
+
+def _take_text(options: dict[str, Any], name: str) -> str | None:
+    value = options.pop(name, None)
+    return None if is_blank(value) else str(value).strip()
+
+
+def _row_to_embed(prompt: Prompt, options: dict[str, Any], settings: Settings) -> Row:
+    if isinstance(prompt, Conversation):
+        raise InvalidInputError("only a text can be embedded, and not `messages`")
+    prompt_name = _take_text(options, "prompt_name") or settings.prompt_name
+    dimensions = settings.dimensions
+    if "dimensions" in options:  # as OpenAI's lines have it
+        dimensions = converted("dimensions", options.pop("dimensions"), whole_number)
+    if options.get("encoding_format") == "float":
+        del options["encoding_format"]
+    if options:
+        raise InvalidInputError(f"`{next(iter(options))}` is not supported in a job that embeds: remove it")
+    return Row(prompt, embedding=EmbeddingOptions(prompt_name, dimensions, settings.truncate))
+
+
+def _row_to_continue(prompt: Prompt, options: dict[str, Any], settings: Settings) -> Row:
+    """Returns a row whose text is generated or scored."""
     system = options.pop("system", None)
     system = None if is_blank(system) else system
     if settings.is_chat and not isinstance(prompt, Conversation):
@@ -122,12 +151,17 @@ def _options(fields: Mapping[str, Any], names: Fields, record: Record) -> dict[s
     return options
 
 
-def _openai_request(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _openai_request(fields: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """Returns the prompt and options of a line of an OpenAI batch file."""
-    url = fields.get("url") or "/completions"
-    if not str(url).endswith("/completions"):
-        raise InvalidInputError(f"`url` must be /v1/chat/completions or /v1/completions, not {quoted(url)}")
+    ending = "/embeddings" if settings.embed else "/completions"
+    if not str(url := fields.get("url") or ending).endswith(ending):
+        expected = "/v1/embeddings" if settings.embed else "/v1/chat/completions or /v1/completions (without --embed)"
+        raise InvalidInputError(f"`url` must be {expected}, not {quoted(url)}")
     body = _nested_fields("body", fields["body"])
+    if settings.embed and "input" in body:
+        body["prompt"] = body.pop("input")
+    if settings.adapters and "model" in body:
+        body["adapter"] = body["model"]
     return {name: value for name, value in body.items() if name not in _IGNORED_OPENAI_FIELDS}
 
 

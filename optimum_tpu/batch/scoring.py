@@ -36,12 +36,14 @@ class ScoringTask:
 
     needs_each_update = False
 
-    def __init__(self, model: RequestMaker, tokens: Sequence[int], context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: RequestMaker, adapter: str | None, tokens: Sequence[int], context: Sequence[int] = ()
+    ) -> None:
         # A token that spans the joint counts as the completion's. The first of all has nothing to be predicted from.
         self._first_scored = max(1, _common_prefix_length(context, tokens))
         if len(tokens) <= self._first_scored:
             raise InvalidInputError("there is nothing to score: the first token has no probability, and none follows")
-        self.requests = [model.request(tokens, _SCORING)]
+        self.requests = [model.request(tokens, replace(_SCORING, adapter=adapter))]
 
     def has_ended(self, index: int) -> bool:
         return False

@@ -7,18 +7,31 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from optimum_tpu.batch.fields import Fields
+from optimum_tpu.batch.fields import Fields, Work
 from optimum_tpu.batch.parameters import STOP_NAMES, read_parameters, stop_from_text
 from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
 from optimum_tpu.batch.templates import Template
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.options import BASE_ADAPTER
 from optimum_tpu.text.parameters import GenerationParameters
 
 FORMATS = ("json", "csv", "unquoted-tsv", "parquet", "text")
 OUTPUT_FORMATS = ("jsonl", "parquet", "openai")
-_NOT_KEYWORDS = ("parameters", "reply", "ignored_fields")
+_NOT_KEYWORDS = ("parameters", "reply", "ignored_fields", "adapters")
 _NOT_RECORDED = ("output_format", "retry_errors")  # a manifest has a place of its own for the first
+_EMBEDDING_OPTIONS = ("prompt_name", "dimensions", "truncate")
 _WITHOUT_EFFECT = {"n": 1, "tool_choice": "none"}
+
+
+@dataclass(frozen=True)
+class Adapters:
+    base_name: str  # by which an OpenAI line asks for none
+    default: str | None = None  # for a row that names none
+
+    def chosen_by(self, name: str | None) -> str | None:
+        if name is None:
+            return self.default
+        return None if name in (self.base_name, BASE_ADAPTER) else name
 
 
 @dataclass(frozen=True)
@@ -34,14 +47,19 @@ class Settings:
     chat: bool = False
     chat_template: str | None = None  # its text
     score: bool = False
+    embed: bool = False
+    prompt_name: str | None = None  # this and the next two are options of an embedding
+    dimensions: int | None = None
+    truncate: bool = False
     shard: tuple[int, int] = (0, 1)  # the job's index, and the number of shards
     retry_errors: bool = False
     parameters: GenerationParameters = field(default_factory=GenerationParameters)  # a row's own override them
     reply: ReplyOptions = field(default_factory=ReplyOptions)  # likewise
     ignored_fields: frozenset[str] = frozenset()  # which meant nothing to the release that began the job
+    adapters: Adapters | None = None  # if the model has any
 
     @classmethod
-    def of(cls, **keywords: Any) -> "Settings":
+    def of(cls, adapters: Adapters | None = None, /, **keywords: Any) -> "Settings":
         """Returns the settings for a job's keywords. Those that are not fields are options that a row may have too.
 
         They are read like a table's cells. Manifests record the outcome, so it must stay the same for every keyword.
@@ -55,7 +73,7 @@ class Settings:
         if keywords.get("json_schema") == "":  # as from a shell variable that is not set
             raise InvalidInputError("`json_schema` is empty")
         reply = take_reply_options(keywords)
-        return cls(**given, parameters=read_parameters(keywords), reply=reply)
+        return cls(**given, parameters=read_parameters(keywords), reply=reply, adapters=adapters)
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -75,15 +93,21 @@ class Settings:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise InvalidInputError(f"{self.encoding!r} is not a text encoding: try cp1252 or utf-8") from None
-        for name in ("column", "chat_template", "template", "system", "id_column"):
+        for name in ("column", "chat_template", "template", "system", "id_column", "prompt_name"):
             if not isinstance(getattr(self, name), str | None):
                 raise InvalidInputError(f"`{name}` must be text")
+        if self.dimensions is not None and (type(self.dimensions) is not int or self.dimensions < 1):
+            raise InvalidInputError(f"`dimensions` must be a positive integer, not {self.dimensions!r}")
         if not (isinstance(self.keep, tuple) and all(isinstance(name, str) for name in self.keep)):
             raise InvalidInputError("`keep` must be a list of the names of fields")
 
     def _check_combinations(self) -> None:
-        if self.score and (given := list(self._generation_options())):
-            raise InvalidInputError(f"`{given[0]}` has no effect with `score`: remove one of them")
+        if self.work != "generate" and (given := list(self._generation_options())):
+            raise InvalidInputError(f"`{given[0]}` has no effect with `{self.work}`: remove one of them")
+        if self.embed and (given := [name for name in ("score", "chat", "system") if getattr(self, name)]):
+            raise InvalidInputError(f"`{given[0]}` has no effect with `embed`: remove one of them")
+        if not self.embed and (given := [name for name in _EMBEDDING_OPTIONS if getattr(self, name)]):
+            raise InvalidInputError(f"`{given[0]}` needs `embed`")
         if self.template is not None and self.column:
             raise InvalidInputError("`template` and `column` both say what the prompt is: remove one of them")
         if self.reply.json_schema and self.parameters.min_new_tokens:
@@ -99,7 +123,14 @@ class Settings:
     @cached_property
     def fields(self) -> Fields:
         in_template = self.parsed_template.names if self.parsed_template else ()
-        return Fields(self.column, in_template, self.id_column, self.keep, self.score, self.ignored_fields)
+        has_adapters = self.adapters is not None
+        return Fields(self.column, in_template, self.id_column, self.keep, self.work, self.ignored_fields, has_adapters)
+
+    @property
+    def work(self) -> Work:
+        if self.embed:
+            return "embed"
+        return "score" if self.score else "generate"
 
     @property
     def is_chat(self) -> bool:

@@ -44,16 +44,18 @@ class Summary:
     def failures(self) -> int:
         return self.causes.total()
 
-    def report(self, output: str, earlier: "Summary", seconds: float, score: bool) -> str:
+    def report(self, output: str, earlier: "Summary", seconds: float, work: str) -> str:
         """Returns the words that end a job, whose output had the `earlier` rows before it ran for `seconds`."""
-        verb = "scored" if score else "generated"
+        verb = {"generate": "generated", "score": "scored", "embed": "embedded"}[work]
+        tokens, earlier_tokens = (x.prompt_tokens if work == "embed" else x.new_tokens for x in (self, earlier))
         held = f"{self.rows} rows are in {output}" + (f", {earlier.rows} from an earlier run" if earlier.rows else "")
         lines = [f"{held}: {self.rows - self.failures} done, {self.failures} failed, {self.cut_rows} cut by length."]
         if self.failures:
             lines.append("The failed rows have an `error`, and --retry-errors runs them again:")
             lines += (f"{count:>9}  {cause}" for cause, count in self.causes.most_common())
-        lines.append(f"Tokens: {self.prompt_tokens} in the prompts, {self.new_tokens} {verb}.")
+        in_prompts = "" if work == "embed" else f"{self.prompt_tokens} in the prompts, "
+        lines.append(f"Tokens: {in_prompts}{tokens} {verb}.")
         if rows := self.rows - earlier.rows:
-            rate = (self.new_tokens - earlier.new_tokens) / seconds
+            rate = (tokens - earlier_tokens) / seconds
             lines.append(f"This run: {rows} rows in {seconds:.1f} s, at {rate:.0f} {verb} tokens/s.")
         return "\n".join(lines)

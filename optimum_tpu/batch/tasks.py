@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from typing import Protocol
 
 from optimum_tpu.batch.drafts import Draft, TokenwiseDraft, WholeDraft
-from optimum_tpu.batch.outcomes import Choice, Reply, Score
+from optimum_tpu.batch.embedding import EmbeddingTask
+from optimum_tpu.batch.outcomes import Answer, Choice, Reply
 from optimum_tpu.batch.readers.inputs import UNKNOWN_END
 from optimum_tpu.batch.replies import ReplyOptions
 from optimum_tpu.batch.rows import Prompt, Row
@@ -17,7 +18,9 @@ from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
 from optimum_tpu.text.chat.formats import Thinking
 from optimum_tpu.text.chat.reply import ReplyPlan, plan_reply
+from optimum_tpu.text.embedding import Embedder, EmbeddingOptions
 from optimum_tpu.text.logprobs import chat_logprobs, completion_logprobs
+from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.requests import RequestMaker
 from optimum_tpu.text.schemas import Json
@@ -36,7 +39,7 @@ class Task(Protocol):
     requests: list[Request]
     needs_each_update: bool  # it may end a request before the engine does, so it must see each update at once
 
-    def take(self, update: Update) -> Reply | Score | None:
+    def take(self, update: Update) -> Answer | None:
         """Takes a request's next update. Returns the row's answer, as soon as there is one."""
 
     def has_ended(self, index: int) -> bool:
@@ -74,16 +77,25 @@ class _GenerationTask:
 class TaskMaker:
     """Makes the tasks of one job. Rows that ask for the same form of reply share its grammar."""
 
-    def __init__(self, model: RequestMaker, settings: Settings) -> None:
+    def __init__(self, model: TextModel, settings: Settings) -> None:
         self._model = model
         self._settings = settings
         self._speaks_openai = settings.output_format == "openai"
         self._text_plan = lru_cache(_CACHED_PLANS)(partial(_text_plan, model))
         self._chat_plan = lru_cache(_CACHED_PLANS)(partial(_chat_plan, model))
+        if settings.embed:
+            self._embedder = lru_cache(_CACHED_PLANS)(partial(Embedder, model, model.embedding_recipe))
+            self._embedder(
+                EmbeddingOptions(settings.prompt_name, settings.dimensions)
+            )  # one error, not one for each row
 
     def make(self, row: Row, position: int) -> UnencodedTask:
         if self._settings.score:
-            return UnencodedTask(texts_to_score(row, self._model), partial(ScoringTask, self._model))
+            return UnencodedTask(texts_to_score(row, self._model), partial(ScoringTask, self._model, row.adapter))
+        if self._settings.embed:
+            assert not isinstance(row.prompt, Conversation)
+            embedder = self._embedder(row.embedding)
+            return UnencodedTask([embedder.write(row.prompt)], partial(EmbeddingTask, embedder, row.adapter))
         options = self._settings.reply.overridden_by(row.reply)
         text, plan = self._prepare(row.prompt, options)
         parameters = _parameters_of_choices(row, position, self._settings, options.n or 1, plan)
@@ -143,4 +155,5 @@ def _parameters_of_choices(
     parameters = settings.parameters.overridden_by(row.parameters)
     seed = _DEFAULT_SEED if parameters.seed is None else parameters.seed
     first = position if row.parameters.seed is None else 0
-    return [replace(parameters, seed=seed, choice=first + x * UNKNOWN_END, grammar=plan.grammar) for x in range(count)]
+    choices = (first + index * UNKNOWN_END for index in range(count))
+    return [replace(parameters, seed=seed, choice=x, grammar=plan.grammar, adapter=row.adapter) for x in choices]

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.options import OPTIONS_WITH_FLAGS, LoadOptions, flag_of, supported_quantize
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +29,13 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
 def load_options(args: argparse.Namespace) -> LoadOptions:
     """Returns the options that the flags of `add_load_arguments` gave."""
     return LoadOptions(**{option.name: getattr(args, option.name) for option in OPTIONS_WITH_FLAGS})
+
+
+def options_without_adapters(args: argparse.Namespace) -> LoadOptions:
+    """Returns the options for a command that has no request to name an adapter in."""
+    if args.lora_adapters:
+        raise UnsupportedError("--lora-adapters is for `serve` and `batch`: give one adapter as --model-id")
+    return load_options(args)
 
 
 def add_template_argument(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ BAD_ROWS = 3  # the exit status of a job that is complete, so that a script can 
 _ERRORS_SHOWN = 20
 _SETTINGS = (
     "column id_column keep format encoding output_format chat chat_template score shard "
+    "embed prompt_name dimensions truncate "
     "retry_errors stop max_new_tokens temperature top_k top_p seed"
 ).split()
 _TEXTS = ("template", "system", "json_schema")
@@ -53,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat", action="store_true", help="put each prompt in the chat template, as a user's message")
     add("--score", action="store_true", help="give log-likelihood and perplexity in place of generated text")
     add("--stop", action="append", metavar="STRING", help="end a row's text before this; may be repeated")
+
+    add = parser.add_argument_group("embeddings", "The checkpoint's sentence-transformers files say how.").add_argument
+    add("--embed", action="store_true", help="give each text's embedding in place of generated text")
+    add("--prompt-name", metavar="NAME", help="one of the checkpoint's prompts, such as query")
+    add("--dimensions", type=int, metavar="N", help="keep the first N of an embedding")
+    add("--truncate", action="store_true", help="drop the end of a text that is too long, which is otherwise an error")
     add_reply_arguments(parser)
     add_load_arguments(parser)
     add_template_argument(parser)
@@ -61,11 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from optimum_tpu.batch.readers.files import scan_files
     from optimum_tpu.batch.readers.flags import text_or_file
-    from optimum_tpu.batch.settings import Settings
+    from optimum_tpu.batch.settings import Adapters, Settings
 
     options = load_options(args)
     texts = {name: text_or_file(value) for name in _TEXTS if (value := getattr(args, name)) is not None}
-    settings = Settings.of(**texts, **{name: getattr(args, name) for name in _SETTINGS})
+    adapters = Adapters(args.model_id) if options.adapter_sources else None
+    settings = Settings.of(adapters, **texts, **{name: getattr(args, name) for name in _SETTINGS})
     inputs = scan_files(args.input, settings, args.output)
     # Only now, so that a bad file is refused at once.
     from optimum_tpu.batch.job import Job
@@ -105,7 +113,7 @@ def _show_progress(entries: Iterable["Entry"], earlier_rows: int, total: int | N
                 errors += 1
                 if errors <= _ERRORS_SHOWN:
                     bar.write(entry.error, file=sys.stderr)
-            tokens += entry.new_tokens
+            tokens += entry.new_tokens or entry.prompt_tokens  # an embedding has only the latter
             rate = tokens / (time.monotonic() - started)
             bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             bar.update()

@@ -5,7 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, add_template_argument, load_options
+from optimum_tpu.cli.arguments import (
+    add_load_arguments,
+    add_reply_arguments,
+    add_template_argument,
+    options_without_adapters,
+)
 
 _KEYS = "/clear starts again, Ctrl-C stops a reply, Ctrl-D leaves."
 
@@ -27,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         import readline  # noqa: F401 - gives `input` its editing keys
 
     parameters = generation_parameters(args)
-    model = load_text_model(args.model_id, load_options(args), chat=True, chat_template=args.chat_template)
+    model = load_text_model(args.model_id, options_without_adapters(args), chat=True, chat_template=args.chat_template)
     print(f"{args.model_id} on {model.loaded}. {_KEYS}", file=sys.stderr)
     opening = [Message("system", args.system)] if args.system else []
     history = opening

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, load_options
+from optimum_tpu.cli.arguments import add_load_arguments, add_reply_arguments, options_without_adapters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from optimum_tpu.text.model import load_text_model
 
     parameters = generation_parameters(args)
-    model = load_text_model(args.model_id, load_options(args))
+    model = load_text_model(args.model_id, options_without_adapters(args))
     use_template = model.tokenizer.has_chat_template and not args.raw
     prompt = Conversation.from_user(args.prompt) if use_template else args.prompt
     with closing_model(model):

@@ -17,7 +17,7 @@ from optimum_tpu.server.settings import Settings, default_http_processes
 _LIMITS = [option for option in fields(Settings) if option.metadata]
 _SWITCHES = ("trust_remote_code", "json_output", "skip_warmup", "allow_special_tokens")
 _NAMED_LIKE_THEIR_VARIABLES = (
-    *"model_id revision dtype quantize max_total_tokens max_batch_size log_level http_processes".split(),
+    *"model_id revision dtype quantize max_total_tokens max_batch_size lora_adapters log_level http_processes".split(),
     *_SWITCHES,
     *(option.name for option in _LIMITS),
 )
@@ -39,7 +39,7 @@ _IGNORED = (
     "enable_prefill_logprobs watermark_gamma watermark_delta max_image_fetch_size"
 ).split()
 _REFUSED = (
-    "rope_scaling rope_factor lora_adapters tokenizer_config_path weights_cache_override "
+    "rope_scaling rope_factor tokenizer_config_path weights_cache_override "
     "disable_grammar_support ngrok ngrok_authtoken ngrok_edge"
 ).split()
 _TRUE_WORDS = ("1", "true", "yes", "on")

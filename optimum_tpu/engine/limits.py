@@ -56,6 +56,7 @@ class Limits:
     search_bits: int = 1  # of the sampler's thresholds, found in each pass over the scores
     state_slots: int = 0  # if any layer keeps a state for each sequence: `SLOTS_PER_SEQUENCE` for the batch, or more
     pace: Pace = Pace()
+    hidden_size: int = 0  # of the last layer's hidden state
     has_head: bool = True  # a checkpoint for embeddings may have none, and then gives only hidden states
 
     @property

@@ -29,7 +29,7 @@ def repository_of(source: AdapterSource, options: LoadOptions) -> Repository:
 
 def read_named(module: Any, options: LoadOptions) -> dict[str, Changes]:
     """Reads the adapters that the options name."""
-    named = {}
+    named: dict[str, Changes] = {}
     for source in options.adapter_sources:
         repository = repository_of(source, options)
         named[source.name] = factors_of(Adapter.saved_in(repository), source.name, module)

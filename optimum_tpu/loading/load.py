@@ -54,6 +54,7 @@ class Loaded:
     generation_config: GenerationConfig
     dtype: torch.dtype
     commit: str | None = None  # of the config and the weights, if they came from the Hub
+    source: Repository | None = None  # the checkpoint or the adapter that was asked for
 
     @property
     def limits(self) -> Limits:
@@ -229,7 +230,7 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     if skeletons.merge:
         read = partial(skeletons.merge.read, read)
         config = with_vocabulary_of(skeletons.merge.adapter, skeletons.saved, config)
-    return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit)
+    return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit, source=source)
 
 
 def _names_to_untie(weights: Weights) -> list[str]:
@@ -282,7 +283,8 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     config.dtype = source.dtype
     dtype = choose_dtype(config, options, runtime.platform)
     blueprint = _blueprint(skeleton.from_module(source, dtype), runtime, options, edited=True)
-    return _start(blueprint, config, source.generation_config, dtype, _reader(source))
+    loaded = _start(blueprint, config, source.generation_config, dtype, _reader(source))
+    return replace(loaded, source=Repository(config.name_or_path, options) if config.name_or_path else None)
 
 
 def _reader(module: Any) -> Read:

@@ -166,6 +166,7 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
         min_step_tokens=defaults.min_step_tokens,
         search_bits=defaults.search_bits,
         state_slots=slots,
+        hidden_size=parts.head.inputs[0].shape[1],
         pace=_pace(parts, memory, runtime, batch_size),
     )
 

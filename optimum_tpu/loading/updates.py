@@ -102,9 +102,7 @@ class Updater:
                 )
             weights.check(name)
         for name, other in weights.wrongly_tied().items():
-            raise CheckpointError(
-                f"{name} differs from {other}, to which it is tied: load with tie_word_embeddings=False"
-            )
+            raise CheckpointError(f"{name} differs from {other}, to which it is tied (tie_word_embeddings)")
 
     def _replace(self, names: Collection[str], read: Read, adapters: AdapterTable | None) -> None:
         """Makes anew each array that has one of these tensors in it."""

@@ -84,9 +84,10 @@ class LocalHub:
             self._engine.cancel(handles)
 
     def probe(self) -> None:
-        if self.failing and not self._probing:
+        if self._engine and self.failing and not self._probing:
             with suppress(DeviceError):
-                self.submit([Request(prompt=[0], max_new_tokens=1)], self._end_probe)
+                new_tokens = 1 if self._engine.limits.has_head else 0
+                self.submit([Request(prompt=[0], max_new_tokens=new_tokens)], self._end_probe)
                 self._probing = True
 
     def record(self, event: RequestEvent) -> None:

@@ -56,7 +56,7 @@ def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
             model, info = _load(model_id, options, settings.chat_template)
             server.announce(info)
             if not settings.skip_warmup:
-                model.loaded.warm_up()
+                _warm_up(model, info)
             tune_interpreter()
             server.open(model)
         except Exception as error:
@@ -107,6 +107,13 @@ def _load(model_id: str, options: LoadOptions, chat_template: str | None = None)
         model.limits.cache_tokens,
     )
     return model, ModelInfo.of(model, model_id, _commit(repository))
+
+
+def _warm_up(model: TextModel, info: ModelInfo) -> None:
+    model.loaded.warm_up()
+    is_for_embeddings = not isinstance(info.embedding, str) and info.embedding.is_stated
+    if is_for_embeddings or not model.limits.has_head:
+        model.engine.warm_up_hidden_states()
 
 
 def _commit(repository: Repository) -> str | None:

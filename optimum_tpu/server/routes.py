@@ -18,6 +18,7 @@ from optimum_tpu.server.protocols.agents.responses.reply import ResponsesExchang
 from optimum_tpu.server.protocols.any_body import AnyBody
 from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange, tokenize_chat
 from optimum_tpu.server.protocols.completions import CompletionBody, CompletionExchange
+from optimum_tpu.server.protocols.embeddings import EmbeddingsBody, EmbeddingsExchange
 from optimum_tpu.server.protocols.tgi import GenerateBody, GenerateExchange, tokenize
 from optimum_tpu.server.protocols.vertex import VertexBody, VertexExchange
 from optimum_tpu.server.responses import json_response, streamed_response, typed_event_response, whole_response
@@ -82,6 +83,12 @@ async def chat_completions(body: ChatBody, request: Request) -> Response:
 async def completions(body: CompletionBody, request: Request) -> Response:
     """OpenAI's completions."""
     return await _generate(request, partial(CompletionExchange, body), body.stream)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: EmbeddingsBody, request: Request) -> Response:
+    """OpenAI's embeddings, pooled as the checkpoint's sentence-transformers files say."""
+    return await whole_response(service_of(request), partial(EmbeddingsExchange, body))
 
 
 @router.post("/v1/responses")
@@ -157,7 +164,7 @@ async def info(request: Request) -> Json:
     return {
         "model_id": model.info.name,
         "model_sha": model.info.commit,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": "text-generation" if model.limits.has_head else "feature-extraction",
         "max_input_tokens": min(settings.max_input_tokens or max_total_tokens, max_total_tokens - 1),
         "max_total_tokens": max_total_tokens,
         "max_concurrent_requests": settings.max_concurrent_requests,
@@ -175,11 +182,15 @@ async def info(request: Request) -> Json:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Json:
-    """The one model that is served."""
-    return {"object": "list", "data": [await describe_model(request)]}
+    """The model, and each of its adapters."""
+    model = service_of(request).usable_model()
+    return {"object": "list", "data": [_description(model.named(name)) for name in (None, *model.adapter_names)]}
 
 
 @router.get("/v1/models/{name:path}", include_in_schema=False)
-async def describe_model(request: Request) -> Json:
-    model = service_of(request).usable_model()
-    return {"id": model.info.name, "object": "model", "created": model.info.created, "owned_by": model.info.name}
+async def describe_model(name: str, request: Request) -> Json:
+    return _description(service_of(request).usable_model().named(name))
+
+
+def _description(model: ServedModel) -> Json:
+    return {"id": model.name, "object": "model", "created": model.info.created, "owned_by": model.info.name}

@@ -1,9 +1,11 @@
 """A loaded model with its tokenizer."""
 
 import threading
+from functools import cached_property
 from typing import Self
 
 from optimum_tpu.checkpoint.hub import Repository
+from optimum_tpu.checkpoint.sentence_files import EmbeddingRecipe, read_recipe
 from optimum_tpu.loading.load import Loaded, load_pretrained
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.chat.prompt import check_can_chat
@@ -17,9 +19,13 @@ class TextModel(RequestMaker):
     """Makes requests, and has the engine that runs them."""
 
     def __init__(self, loaded: Loaded, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, loaded.limits, loaded.generation_config)
+        super().__init__(tokenizer, loaded.limits, loaded.generation_config, adapter_names=loaded.adapter_names)
         self.loaded = loaded
         self.engine = loaded.engine
+
+    @cached_property
+    def embedding_recipe(self) -> EmbeddingRecipe:
+        return read_recipe(self.loaded.source)
 
     def close(self, timeout: float | None = None) -> bool:
         """Frees the devices once the running step has ended. Returns False if that takes more than `timeout` seconds.

@@ -47,6 +47,8 @@ class GenerationParameters:
     logprobs: int | None = None  # report each token's logprob, with this many of the likeliest tokens beside it
     prompt_logprobs: bool = False
 
+    adapter: str | None = None  # one of those that the model has loaded
+
     fill_context: bool = False  # `max_new_tokens` defaults to the rest of the context, not to DEFAULT_NEW_TOKENS
     use_checkpoint_defaults: bool = True  # else sampling starts from greedy decoding with no filter or penalty
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import ContextLengthError, InvalidInputError
@@ -24,8 +25,14 @@ class RequestMaker:
     """It needs no device, and threads may share it. The chat format and the grammar compiler are made on first use."""
 
     def __init__(
-        self, tokenizer: Tokenizer, limits: Limits, generation_config: Any, allow_special_tokens: bool = False
+        self,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        generation_config: Any,
+        allow_special_tokens: bool = False,
+        adapter_names: Sequence[str] = (),
     ) -> None:
+        self.adapter_names = adapter_names
         self.tokenizer = tokenizer
         self.allow_special_tokens = allow_special_tokens  # in the texts of a conversation
         self.limits = limits
@@ -80,6 +87,8 @@ class RequestMaker:
 
     def request(self, prompt: Prompt, parameters: GenerationParameters) -> Request:
         """Returns the engine's request for one sequence, or refuses one that the engine could never serve."""
+        if parameters.adapter is not None:
+            check_adapter(parameters.adapter, self.adapter_names)
         token_ids = self.encode(prompt)
         max_new_tokens = parameters.new_token_limit(room=self.limits.max_total_tokens - len(token_ids))
         request = Request(
@@ -91,6 +100,7 @@ class RequestMaker:
             logprobs=parameters.logprobs,
             prompt_logprobs=parameters.prompt_logprobs,
             constraint=parameters.grammar.copy() if parameters.grammar else None,
+            adapter=parameters.adapter,
         )
         self.limits.check(request)
         return request

@@ -1,4 +1,4 @@
-"""Every example and every Python block runs. All but two pages' get a small checkpoint and small limits."""
+"""Every example and every Python block runs. All but three get a small checkpoint and small limits."""
 
 import json
 import os
@@ -23,6 +23,7 @@ from tests.models import SMALL_LIMITS, prompts, reference
 pytestmark = pytest.mark.long
 DEFAULT_URL = "http://127.0.0.1:3000"
 BATCH_JOBS = Page.named("howto/batch-jobs")
+TRAINING = ROOT / "examples/policy_gradient.py"
 # What each script prints, whatever the model says.
 OUTPUTS = {
     "batch_job.py": r"(?m)^glaciers: ",
@@ -101,7 +102,15 @@ def test_the_blocks_of_a_page_run_in_order(page, run):
     run(blocks, **given.get(str(page), {}))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.optimized
+def test_a_real_model_is_trained_on_what_the_engine_samples_and_scores(capsys, monkeypatch):
+    monkeypatch.setattr(loading, "open_runtime", lambda name, _: open_runtime(name, 1))
+    exec(TRAINING.read_text(), {})
+    steps = re.findall(r"differ by (\S+), then move by (\S+)", capsys.readouterr().out)
+    assert len(steps) == 3 and all(float(difference) < 1e-3 < 0.1 < float(moved) for difference, moved in steps)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py") if path != TRAINING))
 def test_a_script_runs(name, run, capsys):
     run([(ROOT / "examples" / name).read_text()])
     assert re.search(OUTPUTS[name], capsys.readouterr().out)

@@ -64,6 +64,6 @@ def test_an_argument_takes_the_route_that_is_listed(model, llama, call, monkeypa
         with pytest.raises((NotImplementedError, ValueError), match=r"not supported|trust_remote_code"):
             run(model)
         return
-    monkeypatch.setattr(forward, "last_logits", Mock(wraps=forward.last_logits))
+    monkeypatch.setattr(forward, "run", Mock(wraps=forward.run))
     assert torch.equal(run(model), run(llama))
-    assert name in (LOOP if forward.last_logits.called else DEVICE | IGNORED)
+    assert name in (LOOP if forward.run.called else DEVICE | IGNORED)

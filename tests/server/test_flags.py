@@ -100,7 +100,7 @@ def test_flags_that_only_tune_tgi_get_a_warning(read, caplog):
     ("flags", "variables", "name"),
     [
         (["--rope-scaling", "dynamic"], {}, "--rope-scaling"),
-        ([], {"LORA_ADAPTERS": "a/b"}, "LORA_ADAPTERS"),
+        ([], {"LORA_ADAPTERS": "a=b,a=c"}, "two adapters named"),
         ([], {"QUANTIZE": "int3"}, "quantize"),
         ([], {"QUANTIZE": "bitsandbytes"}, "bitsandbytes here: int8"),
         (["--quantize", "bitsandbytes-nf4"], {}, "bitsandbytes-nf4 here: int4"),

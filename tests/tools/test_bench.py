@@ -52,6 +52,17 @@ def test_the_workloads_of_long_contexts_compare_each_cache_with_the_one_that_it_
 
 
 @pytest.mark.long
+def test_adapters_and_an_update_come_with_their_peers(monkeypatch, tmp_path):
+    monkeypatch.setattr(EngineWorkloads, "decode_size", (2, 16))
+    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(1, 1))
+    monkeypatch.setitem(SHAPES, "small", small_config("llama", layers=1).to_dict())
+    arguments = ["--shape", "small", "--num-shard", "1", "--max-batch-prefill-tokens", "2", "--output", str(tmp_path)]
+    assert main(["bench", "--workloads", "adapters", "update", *arguments]) == 0
+    results = json.loads((tmp_path / "bench.json").read_text())["results"][2:]
+    assert [list(result["peers"]) for result in results] == [[], ["no adapters"], ["plain copy"]]
+
+
+@pytest.mark.long
 def test_the_check_at_load_is_not_timed_where_there_is_none(chat_checkpoint, capsys):
     assert main(["bench", "--workloads", "kernel-check", "--model-id", str(chat_checkpoint), "--num-shard", "1"])
     assert "needs a tuned kernel" in capsys.readouterr().err

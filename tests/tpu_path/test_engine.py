@@ -9,6 +9,7 @@ from optimum_tpu.kernels.attention import tpu as tpu_attention
 from optimum_tpu.kernels.attention import tpu_flat
 from tests.engine.running import engine_of, tokens_of
 from tests.models import logit_error, padded, prompts, reference
+from tests.training.loras import adapted
 
 pytestmark = pytest.mark.usefixtures("on_a_tpu")
 LIMITS = {"max_step_tokens": 32, "max_batch_size": 4, "max_total_tokens": 160, "cache_tokens": 1024}
@@ -33,6 +34,21 @@ def test_a_batch_that_is_prefilled_in_chunks_and_decodes_into_a_new_page(llama, 
     model, rows = load(llama, launches, tensor_parallel=devices), prompts(3, 126, 21)
     assert engine_of(model).limits.page_size == 128
     assert tokens_of(model, [Request(row, 5) for row in rows]) == [greedy(llama, row, 5) for row in rows]
+    assert launches
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_embeddings_and_hidden_states_in_one_step(launches):
+    module = reference("llama", layers=1)
+    model = load(module, launches, tensor_parallel=2, max_step_tokens=16, max_total_tokens=32, max_loras=1)
+    policy = adapted(module, target_modules="all-linear")
+    model.load_adapter(policy, "policy")
+    arguments = {"inputs_embeds": torch.randn(2, 5, 64), "output_hidden_states": True}
+    ours = model(**arguments, adapter_names=["__base__", "policy"])
+    theirs = policy(**arguments, adapter_names=["__base__", "default"])
+    torch.testing.assert_close(
+        (ours.logits, ours.hidden_states), (theirs.logits, theirs.hidden_states), atol=1e-4, rtol=0
+    )
     assert launches
 
 

@@ -59,8 +59,8 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_a_mixed_batch_with_a_shared_prefix_gives_each_row_peft_s_tokens(accelerate, llama, folders, theirs, devices):
+@pytest.mark.parametrize("devices", [1, 4], ids=["on_1_device", "on_4_devices"])
+def test_a_mixed_batch_with_a_shared_prefix_gives_peft_s_tokens(accelerate, llama, folders, theirs, devices):
     model = accelerate(llama, lora_adapters=folders, tensor_parallel=devices)
     expected = theirs.generate(**BATCH, adapter_names=NAMES, **GREEDY)
     assert len({tuple(row) for row in expected[:, -6:].tolist()}) == len(NAMES)

@@ -35,7 +35,7 @@ def assert_equal_forward_passes(model, module):
             assert not any(x[row, ~is_real].any() for x in ours.hidden_states)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, 4], ids=["on_1_device", "on_4_devices"])
 def test_the_forward_pass(model, accelerate, llama, devices):
     model = model if devices == 1 else accelerate(llama, tensor_parallel=devices)
     model(**padded(ROWS))  # the prefix cache has no hidden states

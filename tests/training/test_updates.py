@@ -59,7 +59,7 @@ def assert_same_reply(first, second):
     ("model_type", "options"),
     [
         ("llama", {}),
-        ("llama", {"tensor_parallel": 4, "quantize": "int4"}),
+        pytest.param("llama", {"tensor_parallel": 4, "quantize": "int4"}, id="int4_on_4_devices"),
         pytest.param("qwen3_5_text", {"tensor_parallel": 4}, marks=pytest.mark.long),
         pytest.param("deepseek_v3", {"tensor_parallel": 2, "quantize": "int8"}, marks=pytest.mark.long),
     ],

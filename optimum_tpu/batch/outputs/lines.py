@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from optimum_tpu.batch.fields import Fields
-from optimum_tpu.batch.outcomes import Choice, Outcome, Reply
+from optimum_tpu.batch.outcomes import Choice, Embedding, Outcome, Reply
 from optimum_tpu.batch.outputs.output import Result
 from optimum_tpu.batch.outputs.results import answer_fields, entry_of, kept_name
 from optimum_tpu.batch.summary import Entry
@@ -99,9 +99,13 @@ class OpenAILines(LineFormat):
     def result(self, outcome: Outcome) -> Result:
         custom_id = as_text(outcome.position if outcome.id is None else outcome.id)
         line = {"id": f"{_OPENAI_ID}{outcome.position}", "custom_id": custom_id}
-        if not isinstance(outcome.answer, Reply):
+        if isinstance(outcome.answer, Reply):
+            body = _reply_body(outcome.answer, outcome.position)
+        elif isinstance(outcome.answer, Embedding):
+            body = _embedding_body(outcome.answer)
+        else:
             return line | {"response": None, "error": {"code": "invalid_request", "message": outcome.error}}
-        body = self._body(outcome.answer, outcome.position)
+        body["model"] = outcome.adapter or self._model
         response = {"status_code": 200, "request_id": f"req_{outcome.position}", "body": body}
         return line | {"response": response, "error": None}
 
@@ -111,24 +115,32 @@ class OpenAILines(LineFormat):
             if result["error"]:
                 return Entry(position, str(result["error"]["message"]))
             body = result["response"]["body"]
-            was_cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
+            was_cut = any(choice["finish_reason"] == "length" for choice in body.get("choices", ()))
             usage = body["usage"]
-            return Entry(position, None, was_cut, int(usage["prompt_tokens"]), int(usage["completion_tokens"]))
+            return Entry(position, None, was_cut, int(usage["prompt_tokens"]), int(usage.get("completion_tokens", 0)))
         return None
 
-    def _body(self, reply: Reply, position: int) -> Json:
-        return {
-            "id": f"{'chatcmpl' if reply.is_chat else 'cmpl'}-{position}",
-            "object": "chat.completion" if reply.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": self._model,
-            "choices": [_openai_choice(choice, index, reply.is_chat) for index, choice in enumerate(reply.choices)],
-            "usage": {
-                "prompt_tokens": reply.prompt_tokens,
-                "completion_tokens": reply.completion_tokens,
-                "total_tokens": reply.prompt_tokens + reply.completion_tokens,
-            },
-        }
+
+def _reply_body(reply: Reply, position: int) -> Json:
+    return {
+        "id": f"{'chatcmpl' if reply.is_chat else 'cmpl'}-{position}",
+        "object": "chat.completion" if reply.is_chat else "text_completion",
+        "created": int(time.time()),
+        "choices": [_openai_choice(choice, index, reply.is_chat) for index, choice in enumerate(reply.choices)],
+        "usage": {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        },
+    }
+
+
+def _embedding_body(answer: Embedding) -> Json:
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "index": 0, "embedding": answer.embedding}],
+        "usage": {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens},
+    }
 
 
 def _openai_choice(choice: Choice, index: int, is_chat: bool) -> Json:

@@ -33,6 +33,7 @@ _CHOICE = {
 }
 _REPLY = _CHOICE | {"choices": pa.list_(pa.struct(_CHOICE))}
 _SCORE = {"log_likelihood": pa.float64(), "perplexity": pa.float64(), "scored_tokens": pa.int64()}
+_ANSWERS = {"generate": _REPLY, "score": _SCORE, "embed": {"embedding": pa.list_(pa.float32())}}
 
 
 class Parquet:
@@ -45,7 +46,7 @@ class Parquet:
         self._copied_types = {"id": id_type or pa.int64(), **kept}
         self.schema = pa.schema(
             {"id": self._copied_types["id"], "row": pa.int64(), **kept}
-            | (_SCORE if fields.score else _REPLY)
+            | _ANSWERS[fields.work]
             | {"prompt_tokens": pa.int64(), "error": pa.string()}
         )
 

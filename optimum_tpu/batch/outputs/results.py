@@ -1,17 +1,16 @@
 """The fields of a result, which JSON Lines and Parquet share."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
-from optimum_tpu.batch.outcomes import Choice, Outcome, Reply, Score
+from optimum_tpu.batch.outcomes import Choice, Outcome, Reply
 from optimum_tpu.batch.outputs.output import Result
 from optimum_tpu.batch.summary import Entry
 
 ENTRY_NAMES = ("row", "error", "finish_reason", "prompt_tokens", "completion_tokens", "scored_tokens")
 _OWN_NAMES = {
     *ENTRY_NAMES,
-    *("id", "text", "reasoning", "tool_calls", "logprobs", "choices", "log_likelihood", "perplexity"),
+    *("id", "text", "reasoning", "tool_calls", "logprobs", "choices", "log_likelihood", "perplexity", "embedding"),
 }
 
 
@@ -23,10 +22,10 @@ def kept_name(name: str) -> str:
 def answer_fields(outcome: Outcome) -> Result:
     """Returns the fields of a result that do not come from its row."""
     fields: Result = {}
-    if isinstance(outcome.answer, Score):
-        fields = asdict(outcome.answer)
-    elif outcome.answer:
+    if isinstance(outcome.answer, Reply):
         fields = _reply_fields(outcome.answer)
+    elif outcome.answer:
+        fields = dict(vars(outcome.answer))
     return fields | {"error": outcome.error} if outcome.error else fields
 
 

@@ -154,7 +154,7 @@ def _owner(module: Any, name: str) -> Any:
 def _add_biases(adapter: Adapter, module: Any) -> set[str]:
     """Gives a bias to each layer that has none and gets one from `lora_bias`. Returns their names."""
     layers = [change.key for change in adapter.changes(module).values() if Role.BIAS in change.saved]
-    added = set()
+    added: set[str] = set()
     for name in find_conversions(module, [f"{layer}.weight" for layer in layers]):
         layer = _owner(module, name)
         if isinstance(layer, nn.Linear) and layer.bias is None:

@@ -50,7 +50,7 @@ def _is_wrapper(layer: Any) -> bool:
 
 
 def _outermost_wrappers(module: Any, prefix: str) -> list[tuple[str, Any]]:
-    found = []
+    found: list[tuple[str, Any]] = []
     for name, child in module.named_children():
         found += [(prefix + name, child)] if _is_wrapper(child) else _outermost_wrappers(child, f"{prefix}{name}.")
     return found

@@ -52,7 +52,7 @@ class ChatExchange:
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
         self._body = body
-        self._model = model
+        self._model = model = model.named(body.model)
         body.check(model.settings)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInputError("`top_logprobs` needs `logprobs` to be true")

@@ -3,37 +3,27 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
-from typing import Annotated, Any
-
-from pydantic import Field, StrictInt
+from typing import Annotated
 
 from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import Count, Positive, Text, TopLogprobs, refused_if_set
+from optimum_tpu.server.protocols.base import Count, Positive, Prompts, TopLogprobs, each_prompt, refused_if_set
 from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason, token_ids
 from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.text.logprobs import completion_logprobs
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
 
-TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
-
 
 class CompletionBody(OpenAIBody):
-    prompt: Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
+    prompt: Prompts
     max_tokens: Count = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: Positive = 1
     suffix: Annotated[str, refused_if_set("write the model's fill-in tokens in the prompt")] = ""
-
-    def prompts(self) -> list[str | list[int]]:
-        """Returns the prompts as a list, even if there is only one."""
-        prompt: Any = self.prompt
-        is_single = isinstance(prompt, str) or isinstance(prompt[0], int)
-        return [prompt] if is_single else prompt
 
 
 @dataclass
@@ -52,8 +42,8 @@ class CompletionExchange:
 
     def __init__(self, body: CompletionBody, model: ServedModel) -> None:
         self._body = body
-        self._model = model
-        prompts = body.prompts()
+        self._model = model = model.named(body.model)
+        prompts = each_prompt(body.prompt)
         body.check(model.settings, len(prompts))
         if body.best_of not in (1, body.n):
             raise InvalidInputError("`best_of` above `n` is not supported here: ask for `n` choices with `logprobs`")

@@ -16,6 +16,7 @@ from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.base import (
     Body,
     Count,
+    ModelName,
     Penalty,
     Positive,
     ResponseFormat,
@@ -59,7 +60,7 @@ class StreamOptions(Body):
 
 
 class OpenAIBody(Body):
-    model: str | None = Field(None, description="Any name will do")
+    model: ModelName = None
     n: Positive = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -146,7 +147,7 @@ class Envelope:
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_type,
             "created": int(time.time()),
-            "model": model.info.name,
+            "model": model.name,
             "system_fingerprint": f"optimum-tpu-{__version__}",
         }
         self._options = body.stream_options

@@ -54,7 +54,7 @@ class GenerateParameters(Body):
     decoder_input_details: bool = False
     top_n_tokens: TopLogprobs = 0
     watermark: Annotated[bool, refused_if_set("no watermark is applied")] = False
-    adapter_id: Annotated[str, refused_if_set("serve the adapter itself as --model-id")] = ""
+    adapter_id: str = ""
 
     @property
     def wants_details(self) -> bool:
@@ -194,7 +194,12 @@ def _generation_parameters(body: GenerateBody, model: ServedModel) -> Generation
     given = body.parameters
     source = given.grammar.source() if given.grammar else None
     needs_logprobs = given.wants_details or body.stream or given.best_of > 1
+    if given.adapter_id and given.adapter_id not in model.adapter_names:
+        served = ", ".join(model.adapter_names) or "none"
+        raise InvalidInputError(f"`adapter_id` must be one of the server's --lora-adapters, which are: {served}")
+    named_as_model = body.model if body.model in model.adapter_names else None
     return GenerationParameters(
+        adapter=given.adapter_id or named_as_model,
         max_new_tokens=given.max_new_tokens,
         stop=tuple(given.stop),
         # TGI's clients send `do_sample: false` and `temperature: 1` to mean that they ask for nothing.

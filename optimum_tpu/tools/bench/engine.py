@@ -96,12 +96,12 @@ class EngineWorkloads:
             replace(sampled, peers={"greedy": greedy.value}),
         ]
 
-    def decode_after(self, sequences: int, context: int) -> Result:
+    def decode_after(self, sequences: int, context: int, **arguments: Any) -> Result:
         """Measures decode steps past long prompts. A first run caches those, so that all then start together."""
         requests = RequestSet.uniform(sequences, context + 1, _DECODE_LAST_TIMED + _DECODE_FIRST_TIMED)
         prompts = requests.random_prompts(self._vocab_size)
-        self._generate(torch.stack(prompts), 1, **FIXED_LENGTH)
-        result = self._decode(f"decode, {sequences} × {context} tokens", requests, prompts)
+        self._generate(torch.stack(prompts), 1, **FIXED_LENGTH, **arguments)
+        result = self._decode(f"decode, {sequences} × {context} tokens", requests, prompts, **arguments)
         return replace(result, ceiling=self._ceilings.decode(sequences, context))
 
     def prefill(self, length: int | None = None) -> list[Result]:

@@ -8,7 +8,7 @@ from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.loading.blueprint import choose_dtype
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
-from optimum_tpu.tools.bench import batch, batch_memory, formats, host, loading, long, startup, stock_xla
+from optimum_tpu.tools.bench import batch, batch_memory, formats, host, loading, long, startup, stock_xla, training
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
@@ -42,7 +42,7 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
     engine_workloads = [name for name in workloads if name in ENGINE]
     cache_workloads = [name for name in workloads if name in CACHES]
     format_workloads = [name for name in workloads if name in FORMATS]
-    if engine_workloads or cache_workloads or format_workloads:
+    if engine_workloads or cache_workloads or format_workloads or "adapters" in workloads:
         rates = Rates.measure(runtime, dtype)  # from which the ceilings follow
         yield Result("copy bandwidth", rates.bytes_per_second / 1e9, "GB/s")
         yield Result("matrix rate", rates.flops_per_second / 1e9, "GFLOP/s")
@@ -52,6 +52,10 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
         yield from _compare_caches(name, subject, long.long_context(runtime.platform), rates, profiler)
     for name in format_workloads:
         yield from formats.compare(name, subject, dtype, rates, profiler)
+    if "adapters" in workloads:
+        yield from training.adapters(subject, rates, profiler)
+    if "update" in workloads:
+        yield training.update(subject)
     if "stock-xla" in workloads:
         yield from stock_xla.measure(runtime, dtype, subject.load_theirs, subject.load_ours)
     if "loading" in workloads:

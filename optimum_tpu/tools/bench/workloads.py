@@ -11,6 +11,8 @@ WORKLOADS = (
     *ENGINE,
     *CACHES,
     *FORMATS,
+    "adapters",
+    "update",
     "host",
     "stock-xla",
     "startup",

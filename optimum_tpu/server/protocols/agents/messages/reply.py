@@ -25,8 +25,9 @@ class MessagesExchange(AgentExchange):
 
     def __init__(self, body: MessagesBody, model: ServedModel) -> None:
         model.settings.check("max_stop_sequences", "the number of `stop_sequences`", len(body.stop_sequences))
+        model = model.named(body.model)
         super().__init__(model, body.to_conversation(), body.parameters(), body.response_format())
-        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model.info.name}
+        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model.name}
         self._max_tokens = body.max_tokens
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._has_begun = False

@@ -9,7 +9,7 @@ from optimum_tpu.server.protocols.agents.fields import by_type, check_part_count
 from optimum_tpu.server.protocols.agents.history import join_turns
 from optimum_tpu.server.protocols.agents.responses.items import Item
 from optimum_tpu.server.protocols.agents.responses.tools import AnyTool, OfferedTool, offered_tools
-from optimum_tpu.server.protocols.base import Body, Positive, refused_if_set
+from optimum_tpu.server.protocols.base import Body, ModelName, Positive, refused_if_set
 from optimum_tpu.server.settings import MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Conversation, Effort, Message, ToolChoice
 from optimum_tpu.text.parameters import GenerationParameters
@@ -81,7 +81,7 @@ def _check_metadata_count(metadata: Any) -> Any:
 
 
 class ResponsesBody(Body):
-    model: str | None = Field(None, description="Any name will do")
+    model: ModelName = None
     instructions: str | None = None
     input: Annotated[
         list[Annotated[Item, by_type(Item, default="message")]],

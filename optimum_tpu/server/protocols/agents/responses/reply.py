@@ -20,13 +20,14 @@ class ResponsesExchange(AgentExchange):
     """A request to `/v1/responses`."""
 
     def __init__(self, body: ResponsesBody, model: ServedModel) -> None:
+        model = model.named(body.model)
         super().__init__(model, body.to_conversation(), body.parameters(), body.response_format())
         self._tools = body.offered_tools
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.info.name,
+            "model": model.name,
             **body.echo(),
         }
         try:
