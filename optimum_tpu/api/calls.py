@@ -1,12 +1,12 @@
 """Keeps changes of the weights out of the calls of `generate()`, which may each be many requests to the engine."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from optimum_tpu.errors import UnsupportedError
 
-Adapters = list[str | None]  # a name for each row, or one for all. None is the base model.
+RowAdapters = list[str | None]  # a name for each row, or one for all. None is the base model.
 
 
 class Calls:
@@ -19,18 +19,19 @@ class Calls:
         self._of_thread = threading.local()
 
     @property
-    def adapters(self) -> Adapters | None:
+    def adapters(self) -> RowAdapters | None:
         """Those of the call that this thread is in. transformers' loops do not pass them to every forward pass."""
         return getattr(self._of_thread, "adapters", None)
 
     @contextmanager
-    def generating(self, adapters: Adapters) -> Iterator[None]:
+    def generating(self, choose_adapters: Callable[[], RowAdapters]) -> Iterator[None]:
+        """Chooses the call's adapters once its wait is over, since a change may set or delete one."""
         outer = self.adapters
         with self._condition:
             self._condition.wait_for(lambda: outer is not None or not self._is_changing)
             self._running += 1
         try:
-            self._of_thread.adapters = adapters
+            self._of_thread.adapters = choose_adapters()
             yield
         finally:
             self._of_thread.adapters = outer

@@ -43,7 +43,7 @@ class Outputs(NamedTuple):
     """In float32, with zeros at padding."""
 
     logits: Tensor  # [batch, columns, vocabulary]
-    hidden_states: Tensor | None  # [layers, batch, columns, H]
+    hidden_states: list[Tensor]  # [batch, columns, H] of each layer
 
 
 def run(
@@ -76,17 +76,16 @@ def run(
             prompts.request(row, max_new_tokens=0, logits=len(scored.positions(row)), hidden_states=hidden_states)
         )
 
-    hidden = None
+    hidden: list[np.ndarray] = []
     for update in engine.stream(requests):
         row = rows[update.index]
         for column, offset in scored.offsets(row):
             logits[row, column] = update.logits[offset]
-        if (states := update.hidden_states) is not None:
-            _, layers, width = states.shape
-            if hidden is None:
-                hidden = np.zeros((layers, len(prompts.ids), hidden_columns, width), np.float32)
-            hidden[:, row, tapped.is_wanted[row]] = states.swapaxes(0, 1)
-    return Outputs(torch.from_numpy(logits), None if hidden is None else torch.from_numpy(hidden))
+        if states := update.hidden_states:
+            hidden = hidden or [np.zeros((*tapped.is_wanted.shape, *x.shape[1:]), np.float32) for x in states]
+            for layer, own in zip(hidden, states):
+                layer[row, tapped.is_wanted[row]] = own
+    return Outputs(torch.from_numpy(logits), list(map(torch.from_numpy, hidden)))
 
 
 class _Columns:

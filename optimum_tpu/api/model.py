@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -135,7 +136,7 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
 
         kept_columns = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         returned_cache = None if use_cache is False else handle
-        hidden_states = None if hidden is None else hidden.to(self.dtype).unbind()
+        hidden_states = tuple(layer.to(self.dtype) for layer in hidden) or None
         output = _Output(loss, logits[:, kept_columns], hidden_states=hidden_states, **{_CACHE: returned_cache})
         return output.to_tuple() if return_dict is False else output
 
@@ -150,7 +151,7 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
         streamer = named.get("streamer")
         try:
             given = (named.get("inputs"), keywords.get("input_ids"), keywords.get("inputs_embeds"))
-            adapters = self._adapters_of(keywords.pop("adapter_names", None), max(map(_rows, given)))
+            adapters = partial(self._adapters_of, keywords.pop("adapter_names", None), max(map(_rows, given)))
             for name in ("cache", "past_key_values"):
                 if (cache := keywords.pop(name, None)) is not None:
                     keywords[_CACHE] = as_handle(cache)
@@ -245,6 +246,10 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
                 f"the prompt and the new tokens come to {longest}, over the limit of {limit} (max_total_tokens): "
                 "shorten the prompt or lower max_new_tokens"
             )
+
+    def get_input_embeddings(self) -> torch.nn.Embedding:
+        """Returns a copy of the embedding layer, which is read from the devices at each call."""
+        return self._loaded.input_embedding()
 
     def close(self) -> None:
         """Frees the devices. Dropping the last reference to the model does the same."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.api.cache import CacheHandle
-from optimum_tpu.api.calls import Adapters
+from optimum_tpu.api.calls import RowAdapters
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError
 
@@ -18,11 +18,16 @@ class Prompts:
     ids: Tensor  # [batch, length], with zeros where an embedding is given
     mask: Tensor  # [batch, length], false at padding
     embeddings: dict[int, Tensor] = field(default_factory=dict)  # float32 `[batch, H]` for each column that has them
-    adapters: Adapters = field(default_factory=lambda: [None])
+    adapters: RowAdapters = field(default_factory=lambda: [None])
 
     @classmethod
     def of(
-        cls, input_ids: Any, inputs_embeds: Any, attention_mask: Tensor | None, cache: CacheHandle, adapters: Adapters
+        cls,
+        input_ids: Any,
+        inputs_embeds: Any,
+        attention_mask: Tensor | None,
+        cache: CacheHandle,
+        adapters: RowAdapters,
     ) -> "Prompts":
         """Returns the cached tokens followed by the new ones. `attention_mask` must cover both."""
         ids = _new_ids(input_ids, inputs_embeds)

@@ -17,7 +17,7 @@ from optimum_tpu.batch.readers.inputs import Input, read_ahead, wanted_records
 from optimum_tpu.batch.readers.listing import NoSuchInput
 from optimum_tpu.batch.readers.objects import InputObject
 from optimum_tpu.batch.runner import Runner
-from optimum_tpu.batch.settings import Adapters, Settings
+from optimum_tpu.batch.settings import JobAdapters, Settings
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.chat.prompt import check_can_chat
@@ -99,10 +99,10 @@ def _check_model(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Non
         raise InvalidInputError("`model` must be a Hub id or a folder, or a model of optimum_tpu with its `tokenizer`")
 
 
-def _adapters_of(model: File | Model, options: LoadOptions) -> Adapters | None:
+def _adapters_of(model: File | Model, options: LoadOptions) -> JobAdapters | None:
     if isinstance(model, Model):
-        return Adapters(model.config.name_or_path, model._default_adapter) if model._loaded.adapter_names else None
-    return Adapters(os.fspath(model)) if options.adapter_sources else None
+        return JobAdapters(model.config.name_or_path, model._default_adapter) if model._loaded.adapter_names else None
+    return JobAdapters(os.fspath(model)) if options.adapter_sources else None
 
 
 def _text_model_of(model: Model, tokenizer: Any, settings: Settings) -> TextModel:

@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = {"n": 1, "tool_choice": "none"}
 
 
 @dataclass(frozen=True)
-class Adapters:
+class JobAdapters:
     base_name: str  # by which an OpenAI line asks for none
     default: str | None = None  # for a row that names none
 
@@ -56,10 +56,10 @@ class Settings:
     parameters: GenerationParameters = field(default_factory=GenerationParameters)  # a row's own override them
     reply: ReplyOptions = field(default_factory=ReplyOptions)  # likewise
     ignored_fields: frozenset[str] = frozenset()  # which meant nothing to the release that began the job
-    adapters: Adapters | None = None  # if the model has any
+    adapters: JobAdapters | None = None  # if the model has any
 
     @classmethod
-    def of(cls, adapters: Adapters | None = None, /, **keywords: Any) -> "Settings":
+    def of(cls, adapters: JobAdapters | None = None, /, **keywords: Any) -> "Settings":
         """Returns the settings for a job's keywords. Those that are not fields are options that a row may have too.
 
         They are read like a table's cells. Manifests record the outcome, so it must stay the same for every keyword.

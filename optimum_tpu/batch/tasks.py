@@ -85,9 +85,7 @@ class TaskMaker:
         self._chat_plan = lru_cache(_CACHED_PLANS)(partial(_chat_plan, model))
         if settings.embed:
             self._embedder = lru_cache(_CACHED_PLANS)(partial(Embedder, model, model.embedding_recipe))
-            self._embedder(
-                EmbeddingOptions(settings.prompt_name, settings.dimensions)
-            )  # one error, not one for each row
+            self._embedder(EmbeddingOptions(settings.prompt_name, settings.dimensions))  # which checks them just once
 
     def make(self, row: Row, position: int) -> UnencodedTask:
         if self._settings.score:

@@ -54,7 +54,8 @@ def tie_missing_head(modules: list[Any], files: Tensors) -> bool:
     """
     module = modules[0]
     head = module.get_output_embeddings()
-    is_bare = type(module.base_model).__name__ in (module.config.architectures or ())
+    is_named_bare = type(module.base_model).__name__ in (module.config.architectures or ())
+    is_bare = is_named_bare or not any(name.startswith(f"{module.base_model_prefix}.") for name in files.names)
     if not is_bare or head is None or head.weight is module.get_input_embeddings().weight:
         return False
     head_name = next(name for name, weight in module.named_parameters() if weight is head.weight)

@@ -68,11 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from optimum_tpu.batch.readers.files import scan_files
     from optimum_tpu.batch.readers.flags import text_or_file
-    from optimum_tpu.batch.settings import Adapters, Settings
+    from optimum_tpu.batch.settings import JobAdapters, Settings
 
     options = load_options(args)
     texts = {name: text_or_file(value) for name in _TEXTS if (value := getattr(args, name)) is not None}
-    adapters = Adapters(args.model_id) if options.adapter_sources else None
+    adapters = JobAdapters(args.model_id) if options.adapter_sources else None
     settings = Settings.of(adapters, **texts, **{name: getattr(args, name) for name in _SETTINGS})
     inputs = scan_files(args.input, settings, args.output)
     # Only now, so that a bad file is refused at once.

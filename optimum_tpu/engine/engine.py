@@ -7,6 +7,7 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -61,7 +62,7 @@ class _Pause:
     """Work that needs the devices to itself. It has its place in the queue of arrivals, and none passes it."""
 
     work: Callable[[], None]
-    outcome: SimpleQueue[Exception | None] = field(default_factory=SimpleQueue)
+    outcome: Future[None] = field(default_factory=Future)
 
 
 def _explained(error: Exception) -> Exception:
@@ -124,12 +125,18 @@ class Engine:
     def while_idle(self, work: Callable[[], None]) -> None:
         """Calls `work` on the engine's thread, after all earlier requests have ended and before any later one starts.
 
-        It waits for that, and raises what `work` raised. Ctrl-C ends the wait, but never the work.
+        It waits for that, and raises what `work` raised. Ctrl-C withdraws the work or, if it has begun, waits for it.
         """
         pause = _Pause(work)
-        self._enqueue([pause])
-        if error := next_item(pause.outcome):
-            raise error
+        ended: SimpleQueue[Future[None]] = SimpleQueue()
+        pause.outcome.add_done_callback(ended.put)
+        try:
+            self._enqueue([pause])
+            next_item(ended)
+        finally:
+            if not pause.outcome.cancel():
+                pause.outcome.exception()
+        pause.outcome.result()
 
     def change(self, replace_weights: Callable[[], None]) -> None:
         """As `while_idle`, and forgets the prefixes that the old weights left. If it fails, the model is closed."""
@@ -282,14 +289,16 @@ class Engine:
         return taken
 
     def _pause(self, pause: _Pause) -> None:
+        if not pause.outcome.set_running_or_notify_cancel():
+            return
         try:
             if self._closed:
                 raise DeviceError("the model was closed")
             pause.work()
         except Exception as error:
-            pause.outcome.put(error)
+            pause.outcome.set_exception(error)
         else:
-            pause.outcome.put(None)
+            pause.outcome.set_result(None)
 
     def _schedule(self, sequence: Sequence) -> None:
         """Looks up the adapter only now, since a change that came before the request may have moved it."""

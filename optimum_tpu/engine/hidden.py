@@ -5,12 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+States = list[np.ndarray]  # of each layer. Some models have several streams, and so `[positions, streams, H]`.
 Pooling = Literal["mean", "weighted_mean", "max"]  # the second weighs position p by p + 1
 
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """Asks for float32 `[positions, layers, H]`, or with `pooling` for `[1, layers, H]`."""
+    """Asks for float32 `[positions, H]` of each layer, or with `pooling` for `[1, H]`."""
 
     positions: range
     every_layer: bool = False  # else the last alone
@@ -23,25 +24,28 @@ class HiddenCollector:
     def __init__(self, wanted: HiddenStates) -> None:
         self.wanted = wanted
         self.missing = wanted.positions
-        self._chunks: list[np.ndarray] = []
+        self._chunks: list[States] = []
 
-    def add(self, states: np.ndarray) -> None:
-        """Takes those of the first positions that are missing, `[n, layers, H]`."""
-        positions = self.missing[: len(states)]
-        self.missing = self.missing[len(states) :]
-        match self.wanted.pooling:
-            case "max":
-                states = states.max(axis=0, keepdims=True)
-            case "mean":
-                states = states.sum(axis=0, keepdims=True) / len(self.wanted.positions)
-            case "weighted_mean":
-                total = sum(self.wanted.positions) + len(self.wanted.positions)
-                weights = (np.array(positions, np.float32) + 1) / total
-                states = np.tensordot(weights[None], states, axes=1)
-        self._chunks.append(states)
+    def add(self, states: States) -> None:
+        """Takes those of the first positions that are missing."""
+        count = len(states[0])
+        self._chunks.append([self._share(layer, self.missing[:count]) for layer in states])
+        self.missing = self.missing[count:]
 
-    def result(self) -> np.ndarray:
-        states = np.concatenate(self._chunks)
+    def result(self) -> States:
+        return [self._joined(np.concatenate(chunks)) for chunks in zip(*self._chunks)]
+
+    def _share(self, states: np.ndarray, positions: range) -> np.ndarray:
+        """Returns what a chunk adds to the result."""
+        everything = self.wanted.positions
+        if self.wanted.pooling == "mean":
+            states = states / len(everything)
+        elif self.wanted.pooling == "weighted_mean":
+            weights = (np.array(positions, np.float32) + 1) / (sum(everything) + len(everything))
+            states = (states.T * weights).T
+        return self._joined(states)
+
+    def _joined(self, rows: np.ndarray) -> np.ndarray:
         if self.wanted.pooling == "max":
-            return states.max(axis=0, keepdims=True)
-        return states.sum(axis=0, keepdims=True) if self.wanted.pooling else states
+            return rows.max(axis=0, keepdims=True)
+        return rows.sum(axis=0, keepdims=True) if self.wanted.pooling else rows

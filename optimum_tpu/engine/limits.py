@@ -102,7 +102,10 @@ class Limits:
         """Refuses what could never be served. XLA would clamp a bad token id without a word."""
         prompt = len(request.prompt)
         if not self.has_head and (request.max_new_tokens or request.logits or request.prompt_logprobs):
-            raise InvalidInputError("this checkpoint was saved without a head, so it gives embeddings and no text")
+            raise InvalidInputError(
+                "this checkpoint was saved without a head, so it gives neither text nor logits: embed with the "
+                "feature-extraction pipeline, /v1/embeddings or `batch --embed`"
+            )
         new = request.max_new_tokens
         if prompt + new > self.max_total_tokens:
             raise ContextLengthError(

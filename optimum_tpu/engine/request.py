@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from optimum_tpu.engine.hidden import HiddenStates
+from optimum_tpu.engine.hidden import HiddenStates, States
 from optimum_tpu.errors import DeviceError, InvalidInputError
 
 MAX_TOP_LOGPROBS = 20
@@ -107,10 +107,10 @@ class Request:
         _check(self, "logits", Integral, lambda x: 0 <= x <= len(self.prompt), "within the prompt's length")
         if self.logprobs is not None:
             _check(self, "logprobs", Integral, lambda x: 0 <= x <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}")
-        if (wanted := self.hidden_states) and not 0 <= wanted.positions.start < wanted.positions.stop <= len(
-            self.prompt
-        ):
-            raise InvalidInputError("`hidden_states` must be of one position or more, within the prompt's length")
+        if self.hidden_states:
+            positions = self.hidden_states.positions
+            if not 0 <= positions.start < positions.stop <= len(self.prompt):
+                raise InvalidInputError("`hidden_states` must be of one position or more, within the prompt's length")
         if bool(self.logits) + self.drawn_logits + self.prompt_logprobs > 1:
             raise InvalidInputError("ask for only one of `logits`, `drawn_logits` and `prompt_logprobs`")
 
@@ -138,7 +138,7 @@ class Update:
     error: Exception | None = None
     prompt: tuple[Token, ...] | None = None  # in the first update, if asked for; the first token has no logprob
     logits: Sequence[np.ndarray] = ()  # float32 [vocabulary]: the prompt's in the first update, or the tokens'
-    hidden_states: np.ndarray | None = None  # in the first update, if asked for
+    hidden_states: States | None = None  # in the first update, if asked for
     queued_seconds: float = 0.0  # from submission to the first step
     cached_tokens: int = 0  # of the prompt, which the prefix cache had
 

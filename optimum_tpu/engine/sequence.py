@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from optimum_tpu.engine.hidden import HiddenCollector
+from optimum_tpu.engine.hidden import HiddenCollector, States
 from optimum_tpu.engine.request import NO_TOKEN, Listener, Request, Token
 
 
@@ -55,7 +55,7 @@ class Sequence:
         self.logits = []
         return logprobs, logits
 
-    def take_hidden_states(self) -> np.ndarray | None:
+    def take_hidden_states(self) -> States | None:
         """Returns the prompt's hidden states, once, when all that are wanted are there."""
         if self.hidden is None or self.hidden.missing:
             return None

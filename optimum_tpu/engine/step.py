@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from optimum_tpu.engine.hidden import States
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
@@ -59,7 +60,7 @@ class StepResult:
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
     logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)  # or one for its draw, with `drawn_logits`
-    hidden_states: dict[Sequence, np.ndarray] = field(default_factory=dict)  # of the missing positions that it ran
+    hidden_states: dict[Sequence, States] = field(default_factory=dict)  # of the missing positions that it ran
 
 
 class Executor(Protocol):

@@ -83,7 +83,9 @@ class DeviceExecutor:
         return partial(self._read_states, self._traffic, self.programs.take("states"), wait)
 
     def _read_states(self, traffic: HiddenTraffic, states: Array, wait: Callable[[], StepResult]) -> StepResult:
-        return replace(wait(), hidden_states=traffic.share_out(self.programs.runtime.read(states)))
+        _, *taps = self.programs.stages.prepare(traffic.variant).outputs
+        shares = traffic.share_out(self.programs.runtime.read(states), [tap.shape[1:] for tap in taps])
+        return replace(wait(), hidden_states=shares)
 
     def _draw(self, step: Step, masks: Masks, result: StepResult) -> Callable[[], StepResult]:
         if not step.draws:

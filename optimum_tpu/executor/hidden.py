@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
 
 import numpy as np
 
+from optimum_tpu.engine.hidden import States
 from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Step
@@ -57,12 +60,14 @@ class HiddenTraffic:
         is_embedded[places] = 1
         return {"embeddings": embeddings, "is_embedded": is_embedded}
 
-    def share_out(self, states: np.ndarray) -> dict[Sequence, np.ndarray]:
-        """Returns each sequence's part of the step's states `[T, layers, H]`, in float32."""
+    def share_out(self, joined: np.ndarray, shapes: list[tuple[int, ...]]) -> dict[Sequence, States]:
+        """Returns each sequence's part, in float32, of the step's states. They lie side by side, with these shapes."""
+        *edges, _ = accumulate(map(prod, shapes))
+        layers = [x.reshape(-1, *shape) for x, shape in zip(np.split(joined, edges, axis=1), shapes)]
         shares = {}
         for sequence, places in self.wanted.items():
-            first_layer = 0 if _wants_every_layer(sequence) else -1
-            shares[sequence] = states[places.start : places.stop, first_layer:].astype(np.float32)
+            own_layers = layers if _wants_every_layer(sequence) else layers[-1:]
+            shares[sequence] = [x[places.start : places.stop].astype(np.float32) for x in own_layers]
         return shares
 
 

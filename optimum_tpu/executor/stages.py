@@ -17,6 +17,7 @@ in place, so the host can queue many repeats without taking memory for each.
 
 from collections.abc import Callable
 from itertools import chain
+from math import prod
 
 import numpy as np
 import torch
@@ -109,10 +110,10 @@ class Stages:
         # In place: XLA keeps temporaries in an output's memory, and a GPU's launch is slow when their addresses move.
         in_place[self._hidden] = b.overwrite(self._hidden, hidden)
         in_place[packed] = repeated(tokens, batches, self.limits)
-        return Stage.of({"states": _stacked(taps)} if taps else {}, in_place)
+        return Stage.of({"states": _side_by_side(taps)} if taps else {}, in_place)
 
     def copy_hidden(self, bucket: int) -> Stage:
-        return Stage.of({"states": _stacked([b.narrow(self._hidden, 0, 0, bucket)])})
+        return Stage.of({"states": b.narrow(self._hidden, 0, 0, bucket)})
 
     def table_rows(self, rows: int) -> Stage:
         """Reads the input embedding's rows for `table_ids`."""
@@ -138,6 +139,6 @@ def _uploadable(x: Node) -> Node:
     return b.cast(b.placeholder(x.name, x.shape, types[x.name]), x.dtype) if x.name in types else x
 
 
-def _stacked(taps: list[Node]) -> Node:
-    """Joins `[T, H]` of each layer into `[T, layers, H]`."""
-    return b.cat([b.unsqueeze(b.cast(x, taps[-1].dtype), 1) for x in taps], 1)
+def _side_by_side(taps: list[Node]) -> Node:
+    """Joins each layer's `[T, ...]` into one matrix, since the host pays for each array that it reads."""
+    return b.cat([b.reshape(b.cast(x, taps[-1].dtype), (x.shape[0], prod(x.shape[1:]))) for x in taps], 1)

@@ -284,7 +284,10 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     dtype = choose_dtype(config, options, runtime.platform)
     blueprint = _blueprint(skeleton.from_module(source, dtype), runtime, options, edited=True)
     loaded = _start(blueprint, config, source.generation_config, dtype, _reader(source))
-    return replace(loaded, source=Repository(config.name_or_path, options) if config.name_or_path else None)
+    if not config.name_or_path:
+        return loaded
+    revision = options.revision or getattr(config, "_commit_hash", None)
+    return replace(loaded, source=Repository(config.name_or_path, replace(options, revision=revision)))
 
 
 def _reader(module: Any) -> Read:

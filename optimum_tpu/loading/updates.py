@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -60,7 +61,7 @@ class Updater:
             self._check_tensors(weights)
         except CheckpointError as error:
             raise InvalidInputError(f"no weight was changed, since {error}") from None
-        self._replace(weights.names, weights.read, self._adapters)
+        self._engine.change(partial(self._replace, weights.names, weights.read))
         return keys
 
     def load_adapter(self, name: str, adapter: Adapter) -> None:
@@ -77,7 +78,12 @@ class Updater:
             self._set_adapters(self._adapters.without(names))
 
     def _set_adapters(self, table: AdapterTable) -> None:
-        self._replace(table.matrix_names, lambda name, _: table.matrix(name), table)
+        def replace_matrices() -> None:
+            self._replace(table.matrix_names, lambda name, _: table.matrix(name))
+            self._adapters = table
+            self._engine.adapter_slots = table.slot_of
+
+        self._engine.change(replace_matrices)
 
     def _plain_names(self, names: Collection[str]) -> set[str]:
         return {name for name in names if name not in self._blueprint.forms.stored}
@@ -89,7 +95,8 @@ class Updater:
             raise CheckpointError(f"{keys.missing_keys[0]} is missing (strict=False takes some of the weights alone)")
         for ingredients in self._ingredients.values():
             present = ingredients.intersection(given)
-            if present and (absent := ingredients.intersection(keys.missing_keys)):
+            absent = ingredients.intersection(keys.missing_keys)
+            if present and absent:
                 raise CheckpointError(f"{min(present)} is fused with {', '.join(sorted(absent))}: give them together")
 
     def _check_tensors(self, weights: Weights) -> None:
@@ -104,7 +111,7 @@ class Updater:
         for name, other in weights.wrongly_tied().items():
             raise CheckpointError(f"{name} differs from {other}, to which it is tied (tie_word_embeddings)")
 
-    def _replace(self, names: Collection[str], read: Read, adapters: AdapterTable | None) -> None:
+    def _replace(self, names: Collection[str], read: Read) -> None:
         """Makes anew each array that has one of these tensors in it."""
         arrays = [array for array, ingredients in self._ingredients.items() if not ingredients.isdisjoint(names)]
         reading = threading.Lock()
@@ -118,13 +125,8 @@ class Updater:
             recipe = self._blueprint.parts.weights[array]
             self._programs.arrays[array] = place_weight(recipe, self._programs.runtime, read_in_turn)
 
-        def replace_all() -> None:
-            with ThreadPoolExecutor(_AT_ONCE, "optimum-tpu update") as pool:
-                list(pool.map(replace_array, arrays))
-            self._adapters = adapters
-            self._engine.adapter_slots = adapters.slot_of if adapters else {}
-
-        self._engine.change(replace_all)
+        with ThreadPoolExecutor(_AT_ONCE, "optimum-tpu update") as pool:
+            list(pool.map(replace_array, arrays))
 
     def _refuse_several_hosts(self) -> None:
         if isinstance(self._programs, LeadingPrograms):

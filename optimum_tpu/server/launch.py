@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Protocol
 
 from optimum_tpu.checkpoint.hub import Repository
+from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.listening import tune_interpreter
 from optimum_tpu.server.model import ModelInfo
@@ -48,6 +49,8 @@ def make_server(settings: Settings) -> Server:
 
 def serve(model_id: str, options: LoadOptions, settings: Settings) -> int:
     """Serves a model until SIGTERM or Ctrl-C, and returns the exit status. Raises what loading raised."""
+    if any(source.name == model_id for source in options.adapter_sources):
+        raise InvalidInputError(f"--lora-adapters names one {model_id}, which requests could not tell from the model")
     server = make_server(settings)
     loading: Future[TextModel] = Future()
 

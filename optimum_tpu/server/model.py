@@ -65,8 +65,7 @@ def _embedding_of(model: TextModel) -> EmbeddingRecipe | str:
 
 class ServedModel(RequestMaker):
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
-        allows_special_tokens = settings.allow_special_tokens
-        super().__init__(info.tokenizer, info.limits, info.generation_config, allows_special_tokens, info.adapter_names)
+        super().__init__(info.tokenizer, info.limits, info.generation_config, settings.allow_special_tokens)
         self.info = info
         self.settings = settings
         self._adapter: str | None = None
@@ -76,6 +75,14 @@ class ServedModel(RequestMaker):
     @property
     def name(self) -> str:
         return self._adapter or self.info.name
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return self.info.adapter_names
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return min(self.settings.max_input_tokens or self.limits.max_total_tokens, self.limits.max_total_tokens)
 
     @property
     def embedding_recipe(self) -> EmbeddingRecipe:
@@ -94,7 +101,7 @@ class ServedModel(RequestMaker):
             return model
         if self.adapter_names and name not in (self.info.name, *_NAMES_OF_THE_BASE):
             known = ", ".join((self.info.name, *self.adapter_names))
-            raise ApiError("not_found", f"`model` must be one of those that are served: {known}", "model")
+            raise ApiError("not_found", f"no model or adapter of that name is served: these are {known}", "model")
         return self
 
     def for_counting(self) -> "ServedModel":

@@ -8,7 +8,7 @@ from itertools import takewhile
 import numpy as np
 
 from optimum_tpu.checkpoint.sentence_files import EmbeddingRecipe
-from optimum_tpu.engine.hidden import HiddenStates, Pooling
+from optimum_tpu.engine.hidden import HiddenStates, Pooling, States
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import ContextLengthError, InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation, Message
@@ -41,10 +41,12 @@ class Embedder:
             raise InvalidInputError(f"`prompt_name` must be one of the checkpoint's prompts, and it has: {known}")
         self._prompt = "" if name is None else recipe.prompts[name]
         width = min(recipe.width or model.limits.hidden_size, model.limits.hidden_size)
-        if options.dimensions is not None and not 1 <= options.dimensions <= width:
+        if options.dimensions is not None and not (
+            isinstance(options.dimensions, int) and 1 <= options.dimensions <= width
+        ):
             raise InvalidInputError(f"`dimensions` must be 1 to {width}, not {options.dimensions}")
         stated = recipe.max_tokens or (model.tokenizer.inner.model_max_length if recipe.is_stated else None)
-        self._max_tokens = min(stated or model.limits.max_total_tokens, model.limits.max_total_tokens)
+        self._max_tokens = min(stated or model.max_prompt_tokens, model.max_prompt_tokens)
 
     def write(self, text: str | FilledText) -> PromptText:
         """Returns the text under the prompt."""
@@ -69,10 +71,10 @@ class Embedder:
         pooling = _POOLED_BY_THE_ENGINE.get(self._recipe.pooling, "mean")
         return replace(request, hidden_states=HiddenStates(positions, pooling=pooling))
 
-    def embedding(self, request: Request, pooled: np.ndarray | None) -> np.ndarray:
+    def embedding(self, request: Request, pooled: States | None) -> np.ndarray:
         """Returns float32 `[dimensions]`, from the hidden states that the engine gave for one of our requests."""
         assert pooled is not None and request.hidden_states
-        vector = pooled.reshape(-1)
+        vector = pooled[-1].reshape(-1)
         if not np.isfinite(vector).all():
             raise InvalidInputError("the embedding is not finite (float16 can overflow: try bfloat16)")
         if self._recipe.pooling == "mean_sqrt_len_tokens":

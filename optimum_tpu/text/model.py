@@ -1,6 +1,7 @@
 """A loaded model with its tokenizer."""
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -19,9 +20,13 @@ class TextModel(RequestMaker):
     """Makes requests, and has the engine that runs them."""
 
     def __init__(self, loaded: Loaded, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, loaded.limits, loaded.generation_config, adapter_names=loaded.adapter_names)
+        super().__init__(tokenizer, loaded.limits, loaded.generation_config)
         self.loaded = loaded
         self.engine = loaded.engine
+
+    @property
+    def adapter_names(self) -> Sequence[str]:
+        return self.loaded.adapter_names
 
     @cached_property
     def embedding_recipe(self) -> EmbeddingRecipe:

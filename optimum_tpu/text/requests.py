@@ -25,14 +25,8 @@ class RequestMaker:
     """It needs no device, and threads may share it. The chat format and the grammar compiler are made on first use."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        limits: Limits,
-        generation_config: Any,
-        allow_special_tokens: bool = False,
-        adapter_names: Sequence[str] = (),
+        self, tokenizer: Tokenizer, limits: Limits, generation_config: Any, allow_special_tokens: bool = False
     ) -> None:
-        self.adapter_names = adapter_names
         self.tokenizer = tokenizer
         self.allow_special_tokens = allow_special_tokens  # in the texts of a conversation
         self.limits = limits
@@ -40,6 +34,14 @@ class RequestMaker:
         self._generation_config = generation_config
         self._gauge = LengthGauge(tokenizer)
         self._token_bytes: dict[int, bytes] = {}  # of the tokens that have been asked for
+
+    @property
+    def adapter_names(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return self.limits.max_total_tokens
 
     @cached_property
     def chat_format(self) -> ChatFormat:

@@ -1,9 +1,12 @@
 """Adapters that requests choose give what peft gives, whatever else shares the step."""
 
 import copy
+import inspect
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
+import peft.helpers
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -133,6 +136,32 @@ def test_an_adapter_that_is_loaded_again_under_its_name_finds_no_old_prefix(empt
         assert_close(last_logits(empty, logits_to_keep=1), last_logits(policy))
 
 
+def test_a_model_in_memory_gives_its_adapter_as_it_now_is(empty, llama):
+    policy = adapted(llama, target_modules=["v_proj"])
+    with peft.helpers.rescale_adapter_scale(policy, 0.3):
+        empty.load_adapter(policy)
+        assert_close(last_logits(empty), last_logits(policy))
+    module = copy.deepcopy(llama)
+    module.add_adapter(peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    empty.load_adapter(module)
+    assert_close(last_logits(empty), last_logits(module))
+
+
+def test_a_call_that_waits_for_a_change_gets_the_adapter_that_it_sets(empty, llama, monkeypatch):
+    policy = adapted(llama, target_modules="all-linear")
+    load_adapter = empty._loaded.updater.load_adapter
+    with ThreadPoolExecutor(1) as pool:
+        calls = []
+
+        def with_a_call_meanwhile(*arguments):
+            calls.append(pool.submit(empty.generate, IDS, **GREEDY))
+            load_adapter(*arguments)
+
+        monkeypatch.setattr(empty._loaded.updater, "load_adapter", with_a_call_meanwhile)
+        empty.load_adapter(policy)
+        assert torch.equal(calls[0].result(), policy.generate(IDS, **GREEDY))
+
+
 def test_keys_that_match_no_module_are_refused(empty, folders, tmp_path):
     shutil.copytree(folders["attention"], tmp_path, dirs_exist_ok=True)
     file = tmp_path / "adapter_model.safetensors"
@@ -221,6 +250,7 @@ def test_other_kinds_of_layer_sharded(accelerate, tmp_path, model_type, targets)
 def test_peft_is_told_the_way(model, folders):
     with pytest.raises(UnsupportedError, match="lora_adapters"):
         peft.PeftModel.from_pretrained(model, folders["all"])
+    assert "generate" in dict(inspect.getmembers(model))
 
 
 def test_a_checkpoint_takes_adapters_as_the_flag_spells_them(runtime, llama, folders, theirs, tmp_path):

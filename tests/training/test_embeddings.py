@@ -23,6 +23,7 @@ from optimum_tpu.server.launch import in_background
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.model import TextModel
 from optimum_tpu.text.tokenizer import Tokenizer
+from tests.loading.test_load import edit_config
 from tests.models import SMALL_LIMITS, byte_tokenizer, reference
 from tests.server.harness import Client
 
@@ -135,6 +136,20 @@ def test_a_model_for_text_embeds_by_its_last_token(model, llama):
 def test_a_checkpoint_without_a_head_gives_no_text(decoder):
     with pytest.raises(InvalidInputError, match="without a head"):
         decoder.generate(torch.tensor([[5]]), max_new_tokens=1)
+
+
+def test_nor_does_one_whose_config_names_a_model_with_a_head(bare, runtime, tmp_path):
+    shutil.copytree(bare, tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, architectures=["LlamaForCausalLM"])
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, runtime=runtime, **SMALL_LIMITS)
+    test_a_checkpoint_without_a_head_gives_no_text(model)
+
+
+@pytest.mark.parametrize("keywords", [{"adapter_names": ["a"]}, {"pool": True, "tokenize_kwargs": {"max_length": 3}}])
+def test_the_pipeline_refuses_what_it_would_not_apply(decoder, keywords):
+    for call in (lambda: features(decoder, **keywords)("Hi"), lambda: features(decoder)("Hi", **keywords)):
+        with pytest.raises(UnsupportedError, match=r"adapter_names|tokenize_kwargs|max_length"):
+            call()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_the_forward_pass(model, accelerate, llama, devices):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma3_text", "falcon_h1", "qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma3_text", "falcon_h1", "qwen3_5_moe_text", "hrm_text"])
 def test_other_kinds_of_model(accelerate, model_type):
     module = reference(model_type)
     assert_equal_forward_passes(accelerate(module, tensor_parallel=2), module)
@@ -129,6 +129,20 @@ def test_the_input_embedding_is_the_one_on_the_devices(accelerate, model_type, o
     ours, theirs = model.get_input_embeddings(), module.get_input_embeddings()
     assert torch.equal(ours.weight, theirs.weight)
     assert torch.equal(ours(torch.tensor(ROWS[0])), theirs(torch.tensor(ROWS[0])))
+
+
+def test_layers_of_different_widths(accelerate):
+    module = reference("opt", layers=1, word_embed_proj_dim=32)
+    ids = torch.tensor(ROWS[:1])
+    ours, theirs = (model(ids, output_hidden_states=True).hidden_states for model in (accelerate(module), module))
+    assert [x.shape[-1] for x in ours] == [64, 32]
+    assert_close(ours, theirs)
+
+
+@pytest.mark.long
+def test_states_that_are_stacked_before_the_batch_are_refused(accelerate):
+    with pytest.raises(UnsupportedError, match="cannot run with hidden states"):
+        accelerate(reference("gemma3n_text"))(torch.tensor(ROWS[:1]), output_hidden_states=True)
 
 
 def test_bad_embeddings_are_refused(model):

@@ -122,8 +122,9 @@ def test_the_server_loads_no_adapter_that_its_operator_did_not_name(url, sdk, ba
     for name in (other, "al"):
         with pytest.raises(openai.NotFoundError, match="tiny, attention, all, closing"):
             sdk.chat.completions.create(model=name, messages=CHAT)
-        refusal = Client(url).post("/generate", inputs=PROMPT, parameters={"adapter_id": name})
-        assert refusal.status_code == 422 and "--lora-adapters" in refusal.text
+        for named in ({"parameters": {"adapter_id": name}}, {"model": name}):
+            refusal = Client(url).post("/generate", inputs=PROMPT, **named)
+            assert refusal.status_code == 404 and "attention, all, closing" in refusal.text
     assert ours._loaded.adapter_names == tuple(NAMES[1:])
 
 

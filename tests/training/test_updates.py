@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from optimum_tpu.engine import engine as engine_module
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError, UnsupportedError
 from optimum_tpu.loading import updates
@@ -218,7 +219,43 @@ def test_a_model_that_was_made_from_a_peft_model_takes_the_same_kind(accelerate,
     model = accelerate(adapted(llama, target_modules=["q_proj"]))
     policy = adapted(newer, seed=1, target_modules=["q_proj"])
     model.update_weights(policy)
+    with policy.disable_adapter(), pytest.raises(InvalidInputError, match="from the base model"):
+        model.update_weights(policy)
+    policy.merge_adapter()
+    for other in (policy, llama):
+        with pytest.raises(InvalidInputError, match="from the base model"):
+            model.update_weights(other)
     assert logit_error(model, policy) < 1e-4
+
+
+def test_what_peft_cannot_merge_changes_nothing(ours, llama, newer):
+    with pytest.raises(InvalidInputError, match=r"peft cannot merge .*up_proj"):
+        ours.update_weights(adapted(newer, target_modules=["up_proj"], lora_bias=True))
+    assert logit_error(ours, llama) < 1e-4
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_ctrl_c_withdraws_an_update_or_waits_for_its_end(ours, llama, newer, monkeypatch, has_begun):
+    may_go_on, began = threading.Event(), threading.Event()
+    place_weight = updates.place_weight
+
+    def interrupted(_):
+        began.wait(60)
+        threading.Timer(0.1, may_go_on.set).start()
+        raise KeyboardInterrupt
+
+    def hold():
+        began.set()
+        may_go_on.wait(60)
+
+    if not has_begun:
+        ours._loaded.engine.submit([Request(PROMPT, 2)], lambda _: hold())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine_module, "next_item", interrupted)
+        patch.setattr(updates, "place_weight", lambda *arguments: hold() or place_weight(*arguments))
+        ours.update_weights(newer)
+    assert may_go_on.is_set() or not has_begun
+    assert logit_error(ours, newer if has_begun else llama) < 1e-4
 
 
 def test_adapters_stay_on_new_base_weights(accelerate, llama, newer):

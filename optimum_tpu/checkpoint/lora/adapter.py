@@ -13,6 +13,7 @@ from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, Repository
 from optimum_tpu.checkpoint.tensors import HeldTensors, Tensors
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
+_PREFIX = "base_model.model."  # of a PEFT model's names
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # These move a share of the base weights into the adapter. That of the second kind depends on chance or on data.
 _REPEATABLE_INITIALIZATIONS = ("pissa", "olora")
@@ -79,9 +80,10 @@ class Target:
 
 
 class Adapter:
-    """`settings` is the content of its config."""
+    """`settings` is the content of its config. A model in memory has its own `scalings`, by layer."""
 
-    def __init__(self, settings: dict[str, Any], tensors: Tensors) -> None:
+    def __init__(self, settings: dict[str, Any], tensors: Tensors, scalings: dict[str, float] | None = None) -> None:
+        self._scalings = scalings or {}
         self.settings = settings
         self.tensors = tensors
 
@@ -98,13 +100,19 @@ class Adapter:
     def active_in(cls, peft_model: Any) -> "Adapter":
         import peft  # whoever has such a model has peft
 
-        name, *others = peft_model.active_adapters
+        active = peft_model.active_adapters  # a method, where transformers has added the adapter
+        name, *others = active() if callable(active) else active
         if others:
             raise UnsupportedError("the PEFT model has several active adapters: choose one with its `set_adapter`")
         settings = peft_model.peft_config[name].to_dict()
         _check_settings(settings)
         tensors = peft.get_peft_model_state_dict(peft_model, adapter_name=name, save_embedding_layers=False)
-        return cls(settings, HeldTensors(tensors))
+        scalings = {
+            key.removeprefix(_PREFIX): layer.scaling[name]
+            for key, layer in peft_model.named_modules()
+            if isinstance(layer, peft.tuners.lora.LoraLayer) and name in layer.scaling
+        }
+        return cls(settings, HeldTensors(tensors), scalings)
 
     @property
     def initialization(self) -> str | None:
@@ -117,6 +125,8 @@ class Adapter:
 
     def scaling(self, change: Change, rank: int) -> float:
         """Returns the factor on the product of B and A, as peft computes it."""
+        if change.key in self._scalings:
+            return self._scalings[change.key]
         patterns = (self.settings.get("alpha_pattern") or {}).items()
         matching = (alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", change.key))
         alpha = next(matching, self.settings["lora_alpha"])
@@ -163,7 +173,7 @@ class Adapter:
 
 
 def _parse(saved_name: str) -> tuple[Role, dict[str, str]]:
-    name = saved_name.removeprefix("base_model.model.")
+    name = saved_name.removeprefix(_PREFIX)
     for role, spelling in _SPELLINGS.items():
         if match := re.fullmatch(spelling, name):
             return role, match.groupdict()
@@ -172,10 +182,10 @@ def _parse(saved_name: str) -> tuple[Role, dict[str, str]]:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     if settings.get("peft_type") != "LORA":
-        raise UnsupportedError(f"only LoRA adapters can be merged, and this one is {settings.get('peft_type')}")
+        raise UnsupportedError(f"only LoRA adapters can be loaded, and this one is {settings.get('peft_type')}")
     for name in _REFUSED_SETTINGS:
         if settings.get(name):
-            raise UnsupportedError(f"a LoRA adapter with `{name}` cannot be merged at load: merge it with peft first")
+            raise UnsupportedError(f"a LoRA adapter with `{name}` cannot be loaded: merge it with peft first")
     initialization = str(settings.get("init_lora_weights"))
     if initialization.startswith(_REFUSED_INITIALIZATIONS):
         raise UnsupportedError(f"`{initialization}` changes the base weights: merge it with peft first")

@@ -39,6 +39,7 @@ def factors_of(adapter: Adapter, adapter_name: str, module: Any) -> dict[str, Fa
     if adapter.settings.get("lora_bias"):
         raise only_merged(adapter_name, _CAUSES[Role.BIAS])
     tied = tied_names(module)
+    dtype = module.dtype
     factors = {}
     for name, target in adapter.targets(module).items():
         change = target.sole_change
@@ -47,8 +48,8 @@ def factors_of(adapter: Adapter, adapter_name: str, module: Any) -> dict[str, Fa
         if change is None or len(tied[name]) > 1 or module.get_parameter(name).ndim != 2:
             raise only_merged(adapter_name, f"it changes {name}")
         factors[name] = _read(adapter, change)
-        if not all(x.isfinite().all() for x in factors[name]):  # a zero times them would reach every other request
-            raise CheckpointError(f"the adapter {adapter_name!r} has values that are not finite for {name}")
+        if not all(x.to(dtype).isfinite().all() for x in factors[name]):  # a zero times them would reach every request
+            raise CheckpointError(f"the adapter {adapter_name!r} has values that are not finite in {dtype} for {name}")
     return factors
 
 

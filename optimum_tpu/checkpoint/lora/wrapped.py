@@ -4,10 +4,17 @@ import copy
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimum_tpu.checkpoint.tensors import HeldTensors
-from optimum_tpu.errors import UnsupportedError
+from optimum_tpu.errors import InvalidInputError, UnsupportedError, first_line
+
+
+def without_trainer_wrappers(module: Any) -> Any:
+    """Returns what `DistributedDataParallel` or `torch.compile` has wrapped."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return without_trainer_wrappers(module.module)
+    return without_trainer_wrappers(module._orig_mod) if hasattr(module, "_orig_mod") else module
 
 
 def unwrapped(module: Any) -> Any:
@@ -22,7 +29,26 @@ def unwrapped(module: Any) -> Any:
     return module.get_base_model()
 
 
-class MergedTensors(HeldTensors):
+def tensors_for(skeleton: Any, module: Any) -> HeldTensors:
+    """Returns the module's tensors as the skeleton wants them. One from `from_model` may still have peft's layers."""
+    ours = _peft_state(skeleton)
+    if not ours:
+        return _MergedTensors(module)
+    if _peft_state(module) != ours:
+        raise InvalidInputError(
+            "this model was compiled with the layers of a PEFT model, and takes only one with the same adapters, "
+            "active, merged and scaled alike: to give it others, load it from the base model"
+        )
+    return HeldTensors(module.state_dict())
+
+
+def _peft_state(module: Any) -> dict[str, list[Any]]:
+    """Returns what decides, besides their tensors, what peft's layers compute."""
+    settings = ("active_adapters", "merged_adapters", "disable_adapters", "scaling")
+    return {name: [getattr(layer, x, None) for x in settings] for name, layer in _outermost_wrappers(module, "")}
+
+
+class _MergedTensors(HeldTensors):
     """Has peft merge a copy of one layer at a time, in float32, when one of the layer's tensors is read."""
 
     def __init__(self, module: Any) -> None:
@@ -37,6 +63,16 @@ class MergedTensors(HeldTensors):
                 self._origins[f"{layer}.{name}"] = (layer, name)
         super().__init__(tensors)
         self._merged = lru_cache(maxsize=1)(_merged_tensors)
+        self._try_each_kind()
+
+    def _try_each_kind(self) -> None:
+        """Lets peft refuse now what it cannot merge, and not when half of the weights are replaced."""
+        kinds = {(type(x), *x.state_dict()): layer for layer, x in self._wrappers.items()}
+        for layer in kinds.values():
+            try:
+                self._merged(self._wrappers[layer])
+            except Exception as error:
+                raise InvalidInputError(f"peft cannot merge {layer}: {first_line(error)}") from error
 
     def read(self, name: str) -> Tensor:
         if name not in self._origins:

@@ -52,13 +52,17 @@ def _traced(module: Any, length: int, given: Node, taps: Taps | None) -> Graph:
         output = torch.func.functional_call(module, own_types, (), arguments | {"return_dict": True})
         match taps:
             case "last":
-                return [output.logits[0], output.hidden_states[-1]]
+                taken = output.hidden_states[-1:]
             case "all":
-                return [output.logits[0], *output.hidden_states]
+                taken = output.hidden_states
             case "table":
                 table = next(name for name, w in tensors.items() if w is embedding_weight)
-                return [output.logits[0], nn.functional.embedding(arguments["input_ids"], own_types[table])]
-        return [output.logits[0]]
+                taken = [nn.functional.embedding(arguments["input_ids"], own_types[table])]
+            case None:
+                taken = []
+        if any(tap.shape[0] != 1 for tap in taken):
+            raise UnsupportedError("its hidden states are stacked, and do not begin with the batch")
+        return [output.logits[0], *(tap[0] for tap in taken)]
 
     embedding_weight = module.get_input_embeddings().weight if taps == "table" else None
     try:

@@ -34,11 +34,18 @@ def narrow_sums(graph: Graph) -> Graph:
         if node.op is not Op.CAST or (wide_sum := node.input("x")).op is not Op.ADD:
             return node
         terms = [x.input("x") for x in wide_sum.inputs if x.op is Op.CAST and x.input("x").type == node.type]
-        if len(terms) == 2 and any(term.op in (Op.LINEAR, Op.QUANTIZED_LINEAR) for term in terms):
+        if len(terms) == 2 and any(map(_is_dense_product, terms)):
             return Node(Op.ADD, tuple(terms), node.type)
         return node
 
     return graph.rewrite(rule)
+
+
+def _is_dense_product(node: Node) -> bool:
+    """Tells whether the node is a product, with or without an adapter's change added to it."""
+    if node.op is Op.ADD:
+        return node.input("y").op is Op.LOW_RANK
+    return node.op in (Op.LINEAR, Op.QUANTIZED_LINEAR)
 
 
 def _weights(product: Node) -> dict[str, int]:

@@ -74,11 +74,9 @@ class Parts:
         if None in names.values() or self.head.inputs[0].type != plain.head.inputs[0].type:
             raise UnsupportedError("it would need its weights laid out in another way")
 
-        def renamed(x: Node) -> Node:
-            return replace(x, settings=replace(x.settings, name=names.get(x.name, x.name)))
-
-        inputs = tuple(map(renamed, self.layers.inputs))
-        layers = Graph(inputs, self.layers.applied(*inputs)).deduplicated()
+        plain_inputs = {x.name: x for x in (*plain.head.inputs, *plain.layers.inputs)}
+        inputs = [plain_inputs[shared] if (shared := names.get(x.name)) else x for x in self.layers.inputs]
+        layers = Graph(tuple(dict.fromkeys(inputs)), self.layers.applied(*inputs)).deduplicated()
         return untuned(layers, set(kernel_layers(layers)).difference(plain.kernel_layers))
 
     @property
@@ -166,8 +164,7 @@ def _cut_off_head(graph: Graph) -> tuple[Graph, Graph]:
     cut = _head_input(logits)
     hidden = b.placeholder("hidden", (1, prod(cut.shape)), cut.dtype, cut.per_device, token_dim=0)
     (logits,) = Graph((cut,), (logits,)).applied(b.reshape(hidden, cut.shape, cut.token_dim))
-    rows = (b.reshape(x, (1, prod(x.shape)), token_dim=0) for x in (cut, *taps))
-    return closed(*rows, first=graph.inputs), closed(logits, first=(hidden,))
+    return closed(b.reshape(cut, hidden.shape, 0), *taps, first=graph.inputs), closed(logits, first=(hidden,))
 
 
 def _head_input(logits: Node) -> Node:

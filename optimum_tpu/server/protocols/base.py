@@ -46,14 +46,14 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
-Prompts = Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
+OneOrMorePrompts = Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
 ModelName = Annotated[str | None, Field(description="An adapter's name, or the model's. Without adapters, any will do")]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(fail_fast=True), BeforeValidator(_as_list)]
 
 
 def each_prompt(prompts: Any) -> list[str | list[int]]:
-    """Returns `Prompts` as a list, even if there is only one."""
+    """Returns `OneOrMorePrompts` as a list, even if there is only one."""
     is_single = isinstance(prompts, str) or isinstance(prompts[0], int)
     return [prompts] if is_single else prompts
 

@@ -9,7 +9,14 @@ from optimum_tpu.engine.request import Token
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.encoding import BLANK, encode, template
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import Count, Positive, Prompts, TopLogprobs, each_prompt, refused_if_set
+from optimum_tpu.server.protocols.base import (
+    Count,
+    OneOrMorePrompts,
+    Positive,
+    TopLogprobs,
+    each_prompt,
+    refused_if_set,
+)
 from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason, token_ids
 from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.text.logprobs import completion_logprobs
@@ -18,7 +25,7 @@ from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
 
 
 class CompletionBody(OpenAIBody):
-    prompt: Prompts
+    prompt: OneOrMorePrompts
     max_tokens: Count = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None

@@ -6,16 +6,17 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from optimum_tpu.engine.hidden import States
 from optimum_tpu.engine.request import Update
 from optimum_tpu.server.model import ServedModel
-from optimum_tpu.server.protocols.base import Body, ModelName, Positive, Prompts, each_prompt
+from optimum_tpu.server.protocols.base import Body, ModelName, OneOrMorePrompts, Positive, each_prompt
 from optimum_tpu.text.embedding import Embedder, EmbeddingOptions
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 
 class EmbeddingsBody(Body):
-    input: Prompts
+    input: OneOrMorePrompts
     model: ModelName = None
     dimensions: Positive | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -27,7 +28,7 @@ class EmbeddingsBody(Body):
 class _StatesDecoder(ReplyDecoder):
     """Keeps what the engine pooled. There is no token to decode."""
 
-    pooled: np.ndarray | None = None
+    pooled: States | None = None
 
     def push(self, update: Update) -> list[Piece]:
         self.pooled = update.hidden_states

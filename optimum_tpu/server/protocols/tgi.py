@@ -78,6 +78,9 @@ class GenerateExchange:
     def __init__(self, body: GenerateBody, model: ServedModel, at_root: bool = False) -> None:
         given = body.parameters
         _check(body, model.settings)
+        if given.adapter_id and not model.adapter_names:
+            raise InvalidInputError("`adapter_id` needs a server that was started with --lora-adapters")
+        model = model.named(given.adapter_id or body.model)
         self._given = given
         self._model = model
         self._special_tokens = model.tokenizer.special_tokens
@@ -194,12 +197,7 @@ def _generation_parameters(body: GenerateBody, model: ServedModel) -> Generation
     given = body.parameters
     source = given.grammar.source() if given.grammar else None
     needs_logprobs = given.wants_details or body.stream or given.best_of > 1
-    if given.adapter_id and given.adapter_id not in model.adapter_names:
-        served = ", ".join(model.adapter_names) or "none"
-        raise InvalidInputError(f"`adapter_id` must be one of the server's --lora-adapters, which are: {served}")
-    named_as_model = body.model if body.model in model.adapter_names else None
     return GenerationParameters(
-        adapter=given.adapter_id or named_as_model,
         max_new_tokens=given.max_new_tokens,
         stop=tuple(given.stop),
         # TGI's clients send `do_sample: false` and `temperature: 1` to mean that they ask for nothing.
