@@ -7,12 +7,12 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.adapters import check_adapter
+from optimum_tpu.engine.pause import Pause
 from optimum_tpu.engine.request import NO_TOKEN, Constraint, Finish, Listener, NoTokenError, Request, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
@@ -57,14 +57,6 @@ class _RunningStep:
     started: float
 
 
-@dataclass(frozen=True)
-class _Pause:
-    """Work that needs the devices to itself. It has its place in the queue of arrivals, and none passes it."""
-
-    work: Callable[[], None]
-    outcome: Future[None] = field(default_factory=Future)
-
-
 def _explained(error: Exception) -> Exception:
     if "RESOURCE_EXHAUSTED" not in str(error):  # XLA's status, under either runtime
         return error
@@ -98,7 +90,7 @@ class Engine:
         self.adapter_slots: dict[str, int] = {}  # by name. Once requests may come, only a `change` replaces it.
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
         self._lock = threading.Lock()  # guards the four below
-        self._arrivals: deque[Sequence | _Pause] = deque()
+        self._arrivals: deque[Sequence | Pause] = deque()
         self._cancellations: deque[Sequence] = deque()
         self._thread: threading.Thread | None = None  # ends when idle, so that nothing keeps a dropped engine alive
         self._closed = False
@@ -123,20 +115,14 @@ class Engine:
         return sequences
 
     def while_idle(self, work: Callable[[], None]) -> None:
-        """Calls `work` on the engine's thread, after all earlier requests have ended and before any later one starts.
+        """Calls `work` on the engine's thread, when all earlier requests have ended, and no later one has begun."""
 
-        It waits for that, and raises what `work` raised. Ctrl-C withdraws the work or, if it has begun, waits for it.
-        """
-        pause = _Pause(work)
-        ended: SimpleQueue[Future[None]] = SimpleQueue()
-        pause.outcome.add_done_callback(ended.put)
-        try:
-            self._enqueue([pause])
-            next_item(ended)
-        finally:
-            if not pause.outcome.cancel():
-                pause.outcome.exception()
-        pause.outcome.result()
+        def unless_closed() -> None:
+            if self._closed:
+                raise DeviceError("the model was closed")
+            work()
+
+        Pause(unless_closed).wait(self._enqueue)
 
     def change(self, replace_weights: Callable[[], None]) -> None:
         """As `while_idle`, and forgets the prefixes that the old weights left. If it fails, the model is closed."""
@@ -153,7 +139,7 @@ class Engine:
 
         self.while_idle(work)
 
-    def _enqueue(self, arrivals: Iterable[Sequence | _Pause]) -> None:
+    def _enqueue(self, arrivals: Iterable[Sequence | Pause]) -> None:
         refuse_a_fork()
         with self._lock:
             if self._closed:
@@ -273,32 +259,20 @@ class Engine:
             cancelled = list(self._cancellations)
             self._cancellations.clear()
         for arrival in arrivals:
-            if isinstance(arrival, _Pause):
-                self._pause(arrival)
+            if isinstance(arrival, Pause):
+                arrival.run()
             elif not arrival.ended:  # it may have been cancelled behind a pause
                 self._schedule(arrival)
         for sequence in cancelled:
             self._end(sequence, "cancelled")
         return True
 
-    def _take_arrivals(self, is_idle: bool) -> list[Sequence | _Pause]:
+    def _take_arrivals(self, is_idle: bool) -> list[Sequence | Pause]:
         """Returns those that are not held back by a pause, whose own turn comes when nothing is left before it."""
-        taken: list[Sequence | _Pause] = []
+        taken: list[Sequence | Pause] = []
         while self._arrivals and (isinstance(self._arrivals[0], Sequence) or (is_idle and not taken)):
             taken.append(self._arrivals.popleft())
         return taken
-
-    def _pause(self, pause: _Pause) -> None:
-        if not pause.outcome.set_running_or_notify_cancel():
-            return
-        try:
-            if self._closed:
-                raise DeviceError("the model was closed")
-            pause.work()
-        except Exception as error:
-            pause.outcome.set_exception(error)
-        else:
-            pause.outcome.set_result(None)
 
     def _schedule(self, sequence: Sequence) -> None:
         """Looks up the adapter only now, since a change that came before the request may have moved it."""

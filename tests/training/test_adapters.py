@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,6 +128,24 @@ def test_loading_setting_and_deleting_compile_nothing(empty, llama, folders, the
     assert_close(last_logits(empty), last_logits(theirs, adapter_names=["closing"]))
     assert_close(last_logits(empty, adapter_names=["attention"]), last_logits(theirs, adapter_names=["attention"]))
     assert empty._loaded.engine.stats().compilations == compilations
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_series_of_changes_each_name_gives_its_latest_adapter(empty, folders, theirs, seed):
+    rng = random.Random(seed)
+    expected = {name: last_logits(theirs, adapter_names=[name]) for name in NAMES}
+    loaded = {}
+    for _ in range(12):
+        name = rng.choice("xyz")
+        if name in loaded and rng.random() < 0.5:
+            empty.delete_adapter(name)
+            del loaded[name]
+        elif name in loaded or len(loaded) < 2:
+            loaded[name] = rng.choice(list(folders))
+            empty.load_adapter(folders[loaded[name]], name)
+        rows = {"__base__": "__base__", **loaded}
+        found = last_logits(empty, IDS.repeat(len(rows), 1), adapter_names=list(rows), logits_to_keep=1)
+        assert_close(found, torch.cat([expected[source] for source in rows.values()]))
 
 
 def test_an_adapter_that_is_loaded_again_under_its_name_finds_no_old_prefix(empty, llama):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from optimum_tpu.engine import engine as engine_module
+from optimum_tpu.engine import pause
 from optimum_tpu.engine.request import Request, Sampling
 from optimum_tpu.errors import DeviceError, InvalidInputError, UnsupportedError
 from optimum_tpu.loading import updates
@@ -251,7 +251,7 @@ def test_ctrl_c_withdraws_an_update_or_waits_for_its_end(ours, llama, newer, mon
     if not has_begun:
         ours._loaded.engine.submit([Request(PROMPT, 2)], lambda _: hold())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine_module, "next_item", interrupted)
+        patch.setattr(pause, "next_item", interrupted)
         patch.setattr(updates, "place_weight", lambda *arguments: hold() or place_weight(*arguments))
         ours.update_weights(newer)
     assert may_go_on.is_set() or not has_begun
