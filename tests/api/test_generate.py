@@ -123,7 +123,7 @@ def both(model, llama, rows, arguments):
 def test_an_argument_does_what_it_does_in_transformers(model, llama, name, monkeypatch):
     plain = llama.generate(**padded(ROWS), max_new_tokens=8)
     if name in ON_DEVICE:
-        monkeypatch.delattr(forward, "last_logits")
+        monkeypatch.delattr(forward, "run")
     ours, theirs = both(model, llama, ROWS, (ON_DEVICE | IN_THEIR_LOOP)[name](plain[:, 7:].tolist()))
     if isinstance(theirs, torch.Tensor):
         assert ours.tolist() == theirs.tolist() != plain.tolist()
@@ -162,7 +162,7 @@ def test_beams_over_a_padded_batch_equal_transformers(model, llama):
 )
 def test_each_row_of_a_right_padded_batch_goes_on_as_it_does_unpadded(model, llama, arguments, monkeypatch):
     if not arguments:
-        monkeypatch.delattr(forward, "last_logits")
+        monkeypatch.delattr(forward, "run")
     rows = prompts(3, 7, 6)
     settings = {"max_new_tokens": 5, "eos_token_id": None, **arguments}
     batch = padded(rows, side="right")

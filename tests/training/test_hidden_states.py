@@ -100,6 +100,7 @@ def test_a_hand_written_loop_mixes_ids_and_embeddings(model, llama):
         assert_close((ours.logits, ours.hidden_states), (theirs.logits, theirs.hidden_states))
 
 
+@pytest.mark.long
 def test_every_kind_of_request_shares_a_step_and_survives_preemption(accelerate, llama):
     model = accelerate(llama, cache_tokens=48, max_total_tokens=48)
     rows = prompts(15, 14, 30, 13, 12)
@@ -154,6 +155,7 @@ def test_bad_embeddings_are_refused(model):
         model(torch.tensor([[1]]), inputs_embeds=torch.zeros(1, 1, 64))
 
 
+@pytest.mark.long
 def test_a_model_whose_layers_read_the_ids_refuses_embeddings_and_goes_on(accelerate):
     module = reference("gemma4_text")
     model = accelerate(module)

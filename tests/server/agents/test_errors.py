@@ -138,7 +138,7 @@ def test_a_prompt_past_the_context_gets_the_error_that_each_protocols_clients_lo
 
 
 def test_an_unknown_route_has_the_error_of_its_protocol(client):
-    assert client.post("/v1/embeddings").json()["error"]["code"] == "not_found"
+    assert client.post("/v1/moderations").json()["error"]["code"] == "not_found"
     assert checked(MESSAGE_ERROR, client.post("/v1/messages/batches").json())["error"]["type"] == "not_found_error"
     assert client.post("/embed").json()["error_type"] == "not_found"
 
