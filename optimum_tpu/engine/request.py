@@ -13,11 +13,15 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from optimum_tpu.engine.hidden import HiddenStates, States
-from optimum_tpu.errors import DeviceError, InvalidInputError
+from optimum_tpu.errors import DeviceError, InvalidInputError, UnsupportedError
 
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn for a row whose scores are NaN, or all -inf
 Finish = Literal["length", "eos", "cancelled", "error"]
+
+
+class NoSuchVariantError(UnsupportedError):
+    """The model cannot take a request's embeddings, or cannot give its hidden states. Other requests go on."""
 
 
 class NoTokenError(DeviceError):

@@ -23,6 +23,8 @@ import numpy as np
 import torch
 
 from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.request import NoSuchVariantError
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.executor.drawing import DrawingStages
 from optimum_tpu.executor.packing import Tokens, packed_size, repeated, unpack
 from optimum_tpu.executor.stage import Stage, rows_like
@@ -58,6 +60,7 @@ class Stages:
         self._state_of = state_of
         self._layers_of = layers_of
         self._variants = {PLAIN: parts.layers}
+        self._refusals: dict[Variant, str] = {}  # kept, or each request would have the model traced again
 
         # What lasts from step to step.
         pool_shapes: dict[int | None, tuple[int, ...]] = {None: (limits.state_slots + 1,)}  # the last slot holds zeros
@@ -76,9 +79,14 @@ class Stages:
 
     def prepare(self, variant: Variant) -> Graph:
         """Returns a variant's layers, which are traced at the first call. Raises if the model has no such form."""
-        if variant not in self._variants:
+        if variant not in self._variants and variant not in self._refusals:
             assert self._layers_of
-            self._variants[variant] = self._layers_of(variant)
+            try:
+                self._variants[variant] = self._layers_of(variant)
+            except UnsupportedError as error:
+                self._refusals[variant] = str(error)
+        if variant in self._refusals:
+            raise NoSuchVariantError(self._refusals[variant])
         return self._variants[variant]
 
     def names_for(self, variant: Variant) -> list[str]:

@@ -7,11 +7,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Protocol
 
 from optimum_tpu.checkpoint.hub import Repository
+from optimum_tpu.engine.request import NoSuchVariantError
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server.listening import tune_interpreter
@@ -114,9 +115,9 @@ def _load(model_id: str, options: LoadOptions, chat_template: str | None = None)
 
 def _warm_up(model: TextModel, info: ModelInfo) -> None:
     model.loaded.warm_up()
-    is_for_embeddings = not isinstance(info.embedding, str) and info.embedding.is_stated
-    if is_for_embeddings or not model.limits.has_head:
-        model.engine.warm_up_hidden_states()
+    if not isinstance(info.embedding, str):
+        with suppress(NoSuchVariantError):  # a request for embeddings gets it too
+            model.engine.warm_up_hidden_states()
 
 
 def _commit(repository: Repository) -> str | None:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from optimum_tpu.engine.request import Finish, NoTokenError, Request, Token, Update
+from optimum_tpu.engine.request import Finish, NoSuchVariantError, NoTokenError, Request, Token, Update
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.deltas import Delta
 
 Decode = Callable[[list[int]], str]
 FinishReason = Literal["length", "eos", "stop"]  # the last is a stop string
 # The errors in an update that concern its request alone. After any other, the engine itself has failed.
-REQUEST_ERRORS = (NoTokenError, InvalidInputError)
+REQUEST_ERRORS = (NoTokenError, NoSuchVariantError, InvalidInputError)
 
 _CONTEXT_TOKENS = 8  # of the prompt, which are decoded along with the first new ones
 _MAX_HELD_TOKENS = 32  # a character has at most four, so a longer run of broken ones is not worth waiting for

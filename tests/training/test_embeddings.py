@@ -217,6 +217,14 @@ def test_openai_s_client(publish, bare, processes):
         assert "without a head" in Client(url).post("/v1/completions", prompt="a").text
 
 
+@pytest.mark.long
+def test_a_model_without_such_states_refuses_to_embed_and_stays_healthy(accelerate):
+    served = TextModel(accelerate(reference("gemma3n_text"))._loaded, Tokenizer(byte_tokenizer()))
+    with in_background(Settings(port=0), served) as url:
+        assert "cannot run with hidden states" in Client(url).post("/v1/embeddings", input=[5]).text
+        assert Client(url).get("/health").status_code == 200
+
+
 def test_a_job_embeds_into_parquet_and_resumes(publish, runtime, tmp_path, capsys):
     _, theirs = publish()
     rows = [{"text": text, "prompt_name": name} for text, name in zip([*TEXTS, LONG_TEXT], ["query", None, None, None])]

@@ -7,6 +7,7 @@ import torch
 from optimum_tpu.engine.hidden import HiddenStates
 from optimum_tpu.engine.request import Request
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
+from tests.architectures.families import needs_indexer_seam
 from tests.models import padded, prompts, reference
 
 ROWS = prompts(3, 21, 9)
@@ -43,10 +44,13 @@ def test_the_forward_pass(model, accelerate, llama, devices):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma3_text", "falcon_h1", "qwen3_5_moe_text", "hrm_text"])
+@pytest.mark.parametrize(
+    "model_type", ["gpt2", "gemma3_text", "falcon_h1", pytest.param("qwen4_text", marks=needs_indexer_seam), "zamba2"]
+)
 def test_other_kinds_of_model(accelerate, model_type):
+    """With learned positions, scaled embeddings, recurrent layers, several streams, and layers that share weights."""
     module = reference(model_type)
-    assert_equal_forward_passes(accelerate(module, tensor_parallel=2), module)
+    assert_equal_forward_passes(accelerate(module, tensor_parallel=2, max_step_tokens=2), module)
 
 
 @pytest.mark.parametrize("inputs", ["ids", "embeddings"])
@@ -138,12 +142,6 @@ def test_layers_of_different_widths(accelerate):
     ours, theirs = (model(ids, output_hidden_states=True).hidden_states for model in (accelerate(module), module))
     assert [x.shape[-1] for x in ours] == [64, 32]
     assert_close(ours, theirs)
-
-
-@pytest.mark.long
-def test_states_that_are_stacked_before_the_batch_are_refused(accelerate):
-    with pytest.raises(UnsupportedError, match="cannot run with hidden states"):
-        accelerate(reference("gemma3n_text"))(torch.tensor(ROWS[:1]), output_hidden_states=True)
 
 
 def test_bad_embeddings_are_refused(model):
