@@ -19,6 +19,7 @@ _REFUSED_METHODS = {
     "bitsandbytes-fp4": "int4 also rounds any checkpoint to 4 bits",
     "exl2": "load a GPTQ or AWQ checkpoint of the model, or the original one with int4",
 }
+HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
 BASE_ADAPTER = "__base__"  # peft's name for no adapter
 
 
@@ -160,8 +161,7 @@ class LoadOptions:
     @property
     def hub(self) -> dict[str, Any]:
         """The keywords that transformers' `from_pretrained` functions take to find the same files."""
-        names = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return {name: getattr(self, name) for name in HUB_OPTIONS if getattr(self, name) is not None}
 
 
 OPTIONS_WITH_FLAGS = tuple(option for option in fields(LoadOptions) if option.metadata)

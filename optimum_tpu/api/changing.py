@@ -16,9 +16,7 @@ from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.load import Loaded
 from optimum_tpu.loading.updates import IncompatibleKeys
-from optimum_tpu.options import BASE_ADAPTER
-
-_HUB_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
+from optimum_tpu.options import BASE_ADAPTER, HUB_OPTIONS
 
 
 class ChangingMixin:
@@ -54,7 +52,7 @@ class ChangingMixin:
         """Loads a LoRA adapter from a Hub id, a folder or a PEFT model, in place of any of that name, and sets it."""
         if not (isinstance(adapter_name, str) and adapter_name and adapter_name != BASE_ADAPTER):
             raise InvalidInputError(f"`adapter_name` must be a text other than {BASE_ADAPTER}")
-        if unknown := [name for name in hub_keywords if name not in _HUB_KEYWORDS]:
+        if unknown := [name for name in hub_keywords if name not in HUB_OPTIONS]:
             raise UnsupportedError(f"`{unknown[0]}` is not supported by `load_adapter`")
         if isinstance(peft_model_id, str | os.PathLike):
             options = replace(self._loaded.blueprint.options, revision=None, subfolder=None)

@@ -1,6 +1,7 @@
 """The renames and merges that transformers applies to a checkpoint's tensors at load."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,6 +47,12 @@ class Conversion:
         if wanted not in converted:
             raise CheckpointError(f"{problem}: they give only {', '.join(converted)}")
         return {name: (x[0] if isinstance(x, list) else x).detach() for name, x in converted.items()}
+
+
+def is_skipped(module: Any, saved_name: str) -> bool:
+    """Tells whether transformers drops this tensor without a word, as it does a tower that the module lacks."""
+    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, saved_name) for pattern in patterns)
 
 
 def find_conversions(module: Any, saved_names: Iterable[str]) -> dict[str, Conversion]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key
 
-from optimum_tpu.checkpoint.conversions import find_conversions
+from optimum_tpu.checkpoint.conversions import find_conversions, is_skipped
 from optimum_tpu.checkpoint.orientation import is_transposed
 from optimum_tpu.checkpoint.quantized.assembly import assembled
 from optimum_tpu.checkpoint.quantized.files import QuantizedFiles
@@ -123,9 +122,8 @@ class Weights:
     @property
     def unexpected_names(self) -> list[str]:
         """The tensors that have no place in the module, but for those that transformers skips without a word."""
-        skipped = getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ()
         unplaced = self.unclaimed_names - self._files.part_names
-        return sorted(name for name in unplaced if not any(re.search(pattern, name) for pattern in skipped))
+        return sorted(name for name in unplaced if not is_skipped(self._module, name))
 
     @property
     def unclaimed_names(self) -> set[str]:

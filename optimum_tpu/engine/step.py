@@ -1,7 +1,7 @@
 """What the scheduler hands to an executor, and what comes back."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -49,6 +49,13 @@ class Step:
     pages: list[list[array]]  # in each table, of each chunk's sequence. They hold until the next step is scheduled.
     slots: Slots | None  # if any layer keeps a state for each sequence
     copies: list[PageCopy]  # to be made before the layers run
+
+    def with_ends(self) -> Iterator[tuple[Chunk, int]]:
+        """Yields each chunk, and where it ends among the step's tokens."""
+        end = 0
+        for chunk in self.chunks:
+            end += chunk.stop - chunk.start
+            yield chunk, end
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Runs the scheduler's steps on the devices: starts the stages in order, and reads their results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Chunk, Masks, Step, StepResult
+from optimum_tpu.engine.step import Masks, Step, StepResult
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.executor.hidden import HiddenTraffic, variant_for
 from optimum_tpu.executor.packing import pack
@@ -95,7 +95,7 @@ class DeviceExecutor:
             self._drawn_rows[sequence.batch_index] = row
         rows = self.limits.row_bucket(len(sequences))
         stage, uploads = self._sampler.prepare(step, masks, rows)
-        places = [end - 1 for chunk, end in _with_ends(step) if chunk.is_last and chunk.sequence.request.max_new_tokens]
+        places = [end - 1 for chunk, end in step.with_ends() if chunk.is_last and chunk.sequence.request.max_new_tokens]
         wants_logprobs = any(sequence.request.logprobs is not None for sequence in sequences)
 
         logprobs = []
@@ -141,7 +141,7 @@ class DeviceExecutor:
         """Gathers the logits or logprobs that callers want of their prompts, a bucket of rows at a time."""
         wanted = [
             _Scored(chunk.sequence, position, end - (chunk.stop - position))
-            for chunk, end in _with_ends(step)
+            for chunk, end in step.with_ends()
             if (unscored := chunk.sequence.unscored) and not chunk.sequence.ended
             for position in range(max(chunk.start, unscored.start), min(chunk.stop, unscored.stop))
         ]
@@ -201,11 +201,3 @@ class DeviceExecutor:
 
 def _padded(places: list[int], rows: int) -> np.ndarray:
     return np.array(places + places[:1] * (rows - len(places)), np.int32)
-
-
-def _with_ends(step: Step) -> Iterator[tuple[Chunk, int]]:
-    """Yields each chunk, and where it ends among the step's tokens."""
-    end = 0
-    for chunk in step.chunks:
-        end += chunk.stop - chunk.start
-        yield chunk, end

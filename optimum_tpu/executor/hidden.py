@@ -73,9 +73,7 @@ class HiddenTraffic:
 
 def _special_chunks(step: Step) -> Iterator[tuple[Sequence, range, int]]:
     """Yields the sequence and positions of each chunk that may take part, and what turns a position into a place."""
-    end = 0
-    for sequence, start, stop, _ in step.chunks:
-        end += stop - start
+    for (sequence, start, stop, _), end in step.with_ends():
         if sequence.hidden or sequence.request.embeddings:
             yield sequence, range(start, stop), end - stop
 

@@ -173,6 +173,7 @@ class Skeletons:
 
     saved: Any
     running: Any
+    config: Any  # of the one that runs
     merge: Merge | None
 
     @classmethod
@@ -184,9 +185,10 @@ class Skeletons:
 
         saved = build(config)
         if adapter is None:
-            return cls(saved, saved, None)
-        running = build(with_vocabulary_of(adapter, saved, config))
-        return cls(saved, running, Merge(adapter, running))
+            return cls(saved, saved, config, None)
+        config = with_vocabulary_of(adapter, saved, config)
+        running = build(config)
+        return cls(saved, running, config, Merge(adapter, running))
 
 
 def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
@@ -226,11 +228,9 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
         blueprint = _agreed(replace(blueprint, has_head=not is_headless))
     repository.save_ref()
     source.save_ref()
-    read: Read = weights.read
-    if skeletons.merge:
-        read = partial(skeletons.merge.read, read)
-        config = with_vocabulary_of(skeletons.merge.adapter, skeletons.saved, config)
-    return replace(_start(blueprint, config, generation, dtype, read), commit=repository.commit, source=source)
+    read = partial(skeletons.merge.read, weights.read) if skeletons.merge else weights.read
+    loaded = _start(blueprint, skeletons.config, generation, dtype, read)
+    return replace(loaded, commit=repository.commit, source=source)
 
 
 def _names_to_untie(weights: Weights) -> list[str]:

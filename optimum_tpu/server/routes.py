@@ -165,7 +165,7 @@ async def info(request: Request) -> Json:
         "model_id": model.info.name,
         "model_sha": model.info.commit,
         "model_pipeline_tag": "text-generation" if model.limits.has_head else "feature-extraction",
-        "max_input_tokens": min(settings.max_input_tokens or max_total_tokens, max_total_tokens - 1),
+        "max_input_tokens": min(model.max_prompt_tokens, max_total_tokens - 1),
         "max_total_tokens": max_total_tokens,
         "max_concurrent_requests": settings.max_concurrent_requests,
         "max_best_of": settings.max_best_of,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optimum_tpu.checkpoint.conversions import Conversion, find_conversions
+from optimum_tpu.checkpoint.conversions import Conversion, find_conversions, is_skipped
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, Repository
 from optimum_tpu.checkpoint.tensors import HeldTensors, Tensors
@@ -153,9 +153,8 @@ class Adapter:
         changes = self.changes(module)
         conversions = find_conversions(module, changes)
         placed = {source for conversion in conversions.values() for source in conversion.sources}
-        ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as a tower that it lacks
         for name, change in changes.items():
-            if name not in placed and not (placed and any(re.search(pattern, name) for pattern in ignored)):
+            if name not in placed and not (placed and is_skipped(module, name)):
                 raise CheckpointError(f"the adapter's {change.first_name} matches no tensor of its base model")
         if not changes:
             raise CheckpointError("the adapter has no tensors")

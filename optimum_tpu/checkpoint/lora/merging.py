@@ -34,7 +34,7 @@ class Merge:
     """Making one fits the skeleton to the adapter: it unties what the adapter tells apart, and adds its biases."""
 
     def __init__(self, adapter: Adapter, module: Any) -> None:
-        self.adapter = adapter
+        self._adapter = adapter
         self._module = module
         self._new_biases = _add_biases(adapter, module)
         self._targets = adapter.targets(module)
@@ -78,13 +78,13 @@ class Merge:
     def _changed(self, name: str, weight: Tensor, target: Target) -> Tensor:
         if (change := target.sole_change) is None:
             return self._sum(name, weight, self._joined_update(name, target))
-        read = self.adapter.read
+        read = self._adapter.read
         weight = next((read(change, role) for role in _WHOLE if role in change.saved), weight)
         if Role.ROWS in change.saved:
             weight = self._with_rows(name, weight, change)
         if Role.BIAS in change.saved:
-            rank = self.adapter.tensors.type(change.saved[Role.BIAS].removesuffix("bias") + "weight").shape[1]
-            weight = self._sum(name, weight, read(change, Role.BIAS) * self.adapter.scaling(change, rank))
+            rank = self._adapter.tensors.type(change.saved[Role.BIAS].removesuffix("bias") + "weight").shape[1]
+            weight = self._sum(name, weight, read(change, Role.BIAS) * self._adapter.scaling(change, rank))
         if Role.A not in change.saved:
             return weight
         if weight.ndim == 3:
@@ -95,27 +95,27 @@ class Merge:
 
     def _with_update(self, name: str, weight: Tensor, change: Change) -> Tensor:
         """Adds the scaled product of B and A to `[outputs, inputs]`."""
-        rank = self.adapter.tensors.type(change.saved[Role.A]).shape[0]
-        if method := self.adapter.initialization:
-            weight = weight - _first_update(method, weight.float(), rank, self.adapter.scaling(change, rank))
+        rank = self._adapter.tensors.type(change.saved[Role.A]).shape[0]
+        if method := self._adapter.initialization:
+            weight = weight - _first_update(method, weight.float(), rank, self._adapter.scaling(change, rank))
         weight = self._sum(name, weight, self._update(change))
         if Role.MAGNITUDES in change.saved:
-            weight = weight * self.adapter.read(change, Role.MAGNITUDES)[:, None] / weight.norm(dim=1, keepdim=True)
+            weight = weight * self._adapter.read(change, Role.MAGNITUDES)[:, None] / weight.norm(dim=1, keepdim=True)
         return weight
 
     def _update(self, change: Change) -> Tensor:
-        down = self.adapter.read(change, Role.A)
-        up = self.adapter.read(change, Role.B)
+        down = self._adapter.read(change, Role.A)
+        up = self._adapter.read(change, Role.B)
         if not (down.ndim == up.ndim == 2 and up.shape[1] == len(down)):
             raise CheckpointError(f"the adapter's lora_A and lora_B for {change.key} are not two factors of a matrix")
-        return up @ down * self.adapter.scaling(change, rank=len(down))
+        return up @ down * self._adapter.scaling(change, rank=len(down))
 
     def _experts_update(self, name: str, change: Change, experts: int) -> Tensor:
         """Returns the update of a stack. A is `[experts * rank, inputs]`, and B is `[outputs, rank * experts]`."""
         self._refuse_unless_plain(name, change)
-        down = self.adapter.read(change, Role.A).unflatten(0, (experts, -1))
-        up = self.adapter.read(change, Role.B).unflatten(1, (-1, experts)).permute(2, 0, 1)
-        update = up @ down * self.adapter.scaling(change, rank=down.shape[1])
+        down = self._adapter.read(change, Role.A).unflatten(0, (experts, -1))
+        up = self._adapter.read(change, Role.B).unflatten(1, (-1, experts)).permute(2, 0, 1)
+        update = up @ down * self._adapter.scaling(change, rank=down.shape[1])
         return update.mT if getattr(_owner(self._module, name), "is_transposed", False) else update
 
     def _joined_update(self, name: str, target: Target) -> Tensor:
@@ -125,15 +125,15 @@ class Merge:
         return target.conversion.run(lambda source: self._update(target.changes[source]), name)[name]
 
     def _refuse_unless_plain(self, name: str, change: Change) -> None:
-        if change.saved.keys() != {Role.A, Role.B} or self.adapter.initialization:
+        if change.saved.keys() != {Role.A, Role.B} or self._adapter.initialization:
             raise UnsupportedError(f"only plain LoRA can be merged into {name}: merge this adapter with peft first")
 
     def _with_rows(self, name: str, weight: Tensor, change: Change) -> Tensor:
-        ids = self.adapter.settings.get("trainable_token_indices") or []
+        ids = self._adapter.settings.get("trainable_token_indices") or []
         if isinstance(ids, dict):  # by layer
             layer = change.saved[Role.ROWS].partition(".token_adapter")[0]
             ids = next((own for ending, own in ids.items() if layer.endswith(ending)), [])
-        rows = self.adapter.read(change, Role.ROWS)
+        rows = self._adapter.read(change, Role.ROWS)
         if len(ids) != len(rows) or max(ids, default=0) >= len(weight):
             raise CheckpointError(
                 f"the adapter's trainable_token_indices do not fit the {len(weight)} rows of {name}: if it added "
