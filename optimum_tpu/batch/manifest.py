@@ -1,5 +1,6 @@
 """The file that goes with an output and says which job wrote it, so that only the same job can add to it."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -107,7 +108,10 @@ class Manifest:
             return f"another model ({earlier.model['name']} at {earlier.model['fingerprint']})"
         if len(self.inputs) != len(earlier.inputs):
             return f"other input files ({', '.join(file['name'] for file in earlier.inputs)})"
-        for name in sorted(self.settings.keys() | earlier.settings.keys()):
+        names = self.settings.keys() | earlier.settings.keys()
+        if earlier.version == 1 and "encoding" not in earlier.settings and self._names_utf_16:
+            names.remove("encoding")  # that release told more files in UTF-16 without being given the name
+        for name in sorted(names):
             if self.settings.get(name) != earlier.settings.get(name) and not (retry_errors and name in _LIMITS):
                 hint = ", which only --retry-errors allows" if name in _LIMITS else ""
                 return f"another setting (`{name}` was {earlier._shown(name)}, and is now {self._shown(name)}{hint})"
@@ -115,6 +119,10 @@ class Manifest:
             if _without_name(new) != _without_name(old):
                 return f"another input ({new['name']} differs from what {old['name']} held then)"
         return None
+
+    @property
+    def _names_utf_16(self) -> bool:
+        return codecs.lookup(self.settings.get("encoding", "utf-8")).name.startswith("utf-16")
 
     def _shown(self, setting: str) -> str:
         return json.dumps(self.settings[setting])[:_MAX_SHOWN_CHARACTERS] if setting in self.settings else "unset"

@@ -241,3 +241,20 @@ def test_a_job_that_version_1_began_goes_on_as_it_began(command, results, output
     assert command(f"{JOB} --chat --output {output}")[0] == 0
     assert results(Path(output)) == results(Path("expected.jsonl")) != results(Path("new.jsonl"))
     assert json.loads(Path(f"{output}.job").read_text()) == manifest
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_a_job_that_version_1_began_may_name_utf_16_later(command, results, version):
+    """It told this file's encoding by itself."""
+    Path("in.txt").write_bytes("“a” is one\nb\n".encode("utf-16-le"))
+    job = JOB.replace("in.jsonl", "in.txt") + " --encoding UTF-16LE --output out.jsonl"
+    command(job)
+    expected = results(Path("out.jsonl"))
+    manifest = json.loads(Path("out.jsonl.job").read_text()) | {"version": version}
+    del manifest["settings"]["encoding"]
+    Path("out.jsonl.job").write_text(json.dumps(manifest))
+    Path("out.jsonl").write_text(json.dumps(expected[0]) + "\n")
+
+    command(job)
+    assert results(Path("out.jsonl")) == (expected if version == 1 else expected[:1])
+    assert len(expected) == 2
