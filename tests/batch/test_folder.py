@@ -7,6 +7,7 @@ import json
 import random
 import uuid
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -202,6 +203,25 @@ def test_a_worker_that_is_refused_has_taken_no_failed_row_from_the_other(tmp_pat
     first.append({"row": 1})
     with pytest.raises(OutputError, match="another job is writing"):
         second.append({"row": 0})
+    assert pyarrow.parquet.read_table(tmp_path / "out")["row"].to_pylist() == [0, 1]
+
+
+def test_a_worker_that_starts_while_another_removes_the_failed_rows_runs_them(tmp_path, monkeypatch):
+    opened = partial(folder.OutputFolder, Location.of(tmp_path / "out"), MANIFEST, FORMATS["parquet"])
+    opened(Settings()).append({"row": 0, "error": "bad"})
+    retrying = opened(Settings(retry_errors=True))
+    drop_errors = retrying._drop_errors
+
+    def let_another_work(number):
+        other = opened(Settings())
+        drop_errors(number)
+        for row in (0, 1):
+            if not other.progress.has(row):
+                other.append({"row": row})
+
+    monkeypatch.setattr(retrying, "_drop_errors", let_another_work)
+    with pytest.raises(OutputError, match="another job is writing"):
+        retrying.append({"row": 0})
     assert pyarrow.parquet.read_table(tmp_path / "out")["row"].to_pylist() == [0, 1]
 
 

@@ -124,13 +124,15 @@ class OutputFolder:
     def _resume(self) -> int:
         """Counts the rows that the parts hold, and returns the next part's number."""
         sizes = self._list_parts()
+        # Only a retry leaves an empty part last. It may be removing the failed rows right now, so they do not count.
+        retries = self._retry_errors or (bool(sizes) and not self._read_part(sizes, max(sizes)))
         for number, entries in zip(sizes, in_parallel(partial(self._read_part, sizes), sizes)):
             for entry in entries:
                 if entry is None or not self.progress.can_take(entry):
                     raise self._unreadable(number, "it has a row that is not a result of this job, or repeats one")
-                if entry.error is None or not self._retry_errors:
+                if entry.error is None or not retries:
                     self.progress.add(entry)
-            if self._retry_errors and any(entry and entry.error is not None for entry in entries):
+            if retries and any(entry and entry.error is not None for entry in entries):
                 self._parts_to_retry.append(number)
         if self._list_parts().keys() != sizes.keys():  # a listing can miss one of the files that appear meanwhile
             raise self._another_job()
