@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import zip_longest
 
 import numpy as np
 
 from optimum_tpu.engine.limits import MAX_REPEATS
-from optimum_tpu.engine.request import NO_TOKEN, Request
+from optimum_tpu.engine.request import NO_TOKEN, Request, Sampling
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Masks, Step
 from optimum_tpu.executor.drawing import HISTORY_ENTRIES, SAMPLERS, Settings
@@ -15,6 +16,7 @@ from optimum_tpu.executor.sampling import GENERATED, IN_PROMPT, IS_EOS, SHORTLIS
 
 _HUGE_TOP_K = 2**31  # more than any vocabulary, and within what a float holds
 _COLDEST = 1e-30
+_KEY_BYTES = 8
 
 
 class Sampler:
@@ -28,6 +30,7 @@ class Sampler:
         self._plain_from = np.zeros(self._padding + 1)  # the length from which a sequence needs no sampler
         self._unloaded: set[int] = set()  # the batch indices whose sequence needs a history, and has none there yet
         self._is_biased = [False] * self._padding  # whether the biases on the devices are other than zeros
+        self._allows_all = np.full(self._vocabulary // 32, -1, np.int32).data
         self._unmasked_rows = 0  # the bucket for which the devices hold masks that allow everything, if any
 
     def admit(self, sequences: Iterable[Sequence]) -> None:
@@ -83,11 +86,12 @@ class Sampler:
 
     def _words(self, masks: Iterable[np.ndarray | None], rows: int) -> np.ndarray:
         """Returns the masks' bits as `[devices * rows, words on each device]`."""
-        words = np.full((rows, self._vocabulary // 32), -1, np.int32)
-        for row, mask in zip(words, masks):
-            if mask is not None:
-                row[: len(mask)] = mask[: len(row)]
-                row[len(mask) :] = 0
+        width = self._vocabulary // 32
+        words = np.zeros(rows * width, np.int32)
+        target = words.data  # NumPy would give up the interpreter lock for each row, and wait to get it back
+        for start, mask in zip_longest(range(0, len(words), width), masks):
+            bits = self._allows_all if mask is None else mask.data[:width]
+            target[start : start + len(bits)] = bits
         devices = self._limits.devices
         return words.reshape(rows, devices, -1).swapaxes(0, 1).reshape(devices * rows, -1)
 
@@ -144,13 +148,19 @@ def _turns(step: Step, rows: int) -> np.ndarray:
     held_repeats = []
     for sequence, _, length, _ in step.draws:
         request = sequence.request
-        stream = b"%d %d " % (request.sampling.seed, request.sampling.choice)
         generated = length - len(request.prompt)
-        for place in range(generated, generated + step.repeats):
-            keys.append(blake2b(b"%b%d" % (stream, place), digest_size=8).digest())
+        keys.append(_keys(request.sampling, range(generated, generated + step.repeats)))
         held_repeats.append(min(request.min_new_tokens - generated, MAX_REPEATS))
     count = len(step.draws)
     turns = np.zeros((MAX_REPEATS, rows, 3), np.int32)
     turns[: step.repeats, :count, :2] = np.frombuffer(b"".join(keys), np.int32).reshape(count, -1, 2).swapaxes(0, 1)
     turns[:, :count, 2] = np.arange(MAX_REPEATS)[:, None] < held_repeats
     return turns
+
+
+def _keys(sampling: Sampling, places: range) -> bytes:
+    """Returns the keys of the noise for these places among the generated tokens. A greedy draw uses none."""
+    if not sampling.temperature:
+        return bytes(_KEY_BYTES * len(places))
+    names = (b"%d %d %d" % (sampling.seed, sampling.choice, place) for place in places)
+    return b"".join([blake2b(name, digest_size=_KEY_BYTES).digest() for name in names])
