@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from numbers import Integral, Real
 from operator import attrgetter
+from types import UnionType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,9 @@ from optimum_tpu.errors import DeviceError, InvalidInputError, UnsupportedError
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn for a row whose scores are NaN, or all -inf
 Finish = Literal["length", "eos", "cancelled", "error"]
+# The built-in types come first, since a check against an abstract class takes microseconds.
+_WHOLE = int | Integral
+_NUMBER = float | int | Real
 
 
 class NoSuchVariantError(UnsupportedError):
@@ -28,7 +32,7 @@ class NoTokenError(DeviceError):
     """One request's scores left nothing to draw. The engine and the other requests go on."""
 
 
-def _check(owner: object, name: str, kind: type, holds: Callable[[Any], bool], expected: str) -> None:
+def _check(owner: object, name: str, kind: UnionType, holds: Callable[[Any], bool], expected: str) -> None:
     value = getattr(owner, name)
     if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
         raise InvalidInputError(f"`{name}` must be {expected}, not {value!r}")
@@ -55,15 +59,15 @@ class Sampling:
     choice: int = 0  # tells apart several completions under one seed
 
     def __post_init__(self) -> None:
-        _check(self, "temperature", Real, lambda x: 0 <= x < 1e30, "0 or more")
-        _check(self, "top_k", Integral, lambda x: x >= 0, "a whole number, 0 or more")
-        _check(self, "top_p", Real, lambda x: 0 <= x <= 1, "between 0 and 1")
-        _check(self, "min_p", Real, lambda x: 0 <= x <= 1, "between 0 and 1")
-        _check(self, "typical_p", Real, lambda x: 0 < x <= 1, "above 0 and at most 1")
-        _check(self, "repetition_penalty", Real, lambda x: 1e-30 < x < 1e30, "above 0")
-        _check(self, "frequency_penalty", Real, lambda x: abs(x) < 1e30, "finite")
-        _check(self, "presence_penalty", Real, lambda x: abs(x) < 1e30, "finite")
-        _check(self, "seed", Integral, lambda x: True, "a whole number")
+        _check(self, "temperature", _NUMBER, lambda x: 0 <= x < 1e30, "0 or more")
+        _check(self, "top_k", _WHOLE, lambda x: x >= 0, "a whole number, 0 or more")
+        _check(self, "top_p", _NUMBER, lambda x: 0 <= x <= 1, "between 0 and 1")
+        _check(self, "min_p", _NUMBER, lambda x: 0 <= x <= 1, "between 0 and 1")
+        _check(self, "typical_p", _NUMBER, lambda x: 0 < x <= 1, "above 0 and at most 1")
+        _check(self, "repetition_penalty", _NUMBER, lambda x: 1e-30 < x < 1e30, "above 0")
+        _check(self, "frequency_penalty", _NUMBER, lambda x: abs(x) < 1e30, "finite")
+        _check(self, "presence_penalty", _NUMBER, lambda x: abs(x) < 1e30, "finite")
+        _check(self, "seed", _WHOLE, lambda x: True, "a whole number")
         if not all(isinstance(token, Integral) for token in self.logit_bias):
             raise InvalidInputError("`logit_bias` keys must be token ids")
         if not all(abs(bias) <= sys.float_info.max or bias == -math.inf for bias in self.logit_bias.values()):
@@ -106,11 +110,11 @@ class Request:
     def __post_init__(self) -> None:
         if not len(self.prompt):
             raise InvalidInputError("the prompt is empty: it needs at least one token")
-        _check(self, "max_new_tokens", Integral, lambda x: x >= 0, "a whole number, 0 or more")
-        _check(self, "min_new_tokens", Integral, lambda x: x >= 0, "a whole number, 0 or more")
-        _check(self, "logits", Integral, lambda x: 0 <= x <= len(self.prompt), "within the prompt's length")
+        _check(self, "max_new_tokens", _WHOLE, lambda x: x >= 0, "a whole number, 0 or more")
+        _check(self, "min_new_tokens", _WHOLE, lambda x: x >= 0, "a whole number, 0 or more")
+        _check(self, "logits", _WHOLE, lambda x: 0 <= x <= len(self.prompt), "within the prompt's length")
         if self.logprobs is not None:
-            _check(self, "logprobs", Integral, lambda x: 0 <= x <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}")
+            _check(self, "logprobs", _WHOLE, lambda x: 0 <= x <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}")
         if self.hidden_states:
             positions = self.hidden_states.positions
             if not 0 <= positions.start < positions.stop <= len(self.prompt):

@@ -24,8 +24,9 @@ def check_depth(sources: Sequence[GrammarSource]) -> None:
     containers = _containers(sources)
     for _ in range(MAX_SCHEMA_DEPTH):
         containers = [child for parent in containers for child in _containers(parent)]
-    if containers:
-        raise InvalidInputError(f"a schema can nest objects and arrays at most {MAX_SCHEMA_DEPTH} deep")
+        if not containers:
+            return
+    raise InvalidInputError(f"a schema can nest objects and arrays at most {MAX_SCHEMA_DEPTH} deep")
 
 
 def check_size(sources: Sequence[GrammarSource]) -> None:

@@ -60,10 +60,14 @@ def _calls_as_text(messages: Messages, tagged: bool) -> Iterator[Message]:
     for message in messages:
         if message.role == "tool":
             yield Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-            continue
-        calls = [f'{{"name": {json.dumps(x.name)}, "arguments": {x.arguments_as_text}}}' for x in message.tool_calls]
-        lines = [f"<tool_call>\n{call}\n</tool_call>" if tagged else call for call in calls]
-        yield replace(message, content="\n".join(filter(None, [message.content, *lines])), tool_calls=())
+        elif message.tool_calls:
+            calls = [
+                f'{{"name": {json.dumps(x.name)}, "arguments": {x.arguments_as_text}}}' for x in message.tool_calls
+            ]
+            lines = [f"<tool_call>\n{call}\n</tool_call>" if tagged else call for call in calls]
+            yield replace(message, content="\n".join(filter(None, [message.content, *lines])), tool_calls=())
+        else:
+            yield message
 
 
 def _one_call_a_turn(messages: Messages) -> Iterator[Message]:
