@@ -4,7 +4,7 @@ import random
 import tempfile
 import time
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +47,12 @@ def measure(model_id: str, options: LoadOptions, data_set: DataSet, rounds: int 
         model.loaded.warm_up()  # a job's first steps take whatever shape the rows read so far give them
         model.prepare()
         runs = _Runs(model, model_id, options, data_set, Path(scratch))
-        rates = [(runs.engine(), runs.job(), runs.engine(_SCHEMA), runs.job(_SCHEMA)) for _ in range(rounds)]
-    engine, job, engine_under_schema, job_under_schema = map(max, zip(*rates))
+        rates = [(runs.engine(), runs.job(), runs.job(_SCHEMA)) for _ in range(rounds)]
+    engine, job, job_under_schema = map(max, zip(*rates))
     name = f"batch job, {data_set.rows} rows of {data_set.row_words} + {data_set.new_tokens} tokens"
-    peers = {"engine": engine, "engine under the schema": engine_under_schema}
     return [
         Result(name, job, "tokens/s", peers={"engine": engine}),
-        Result(f"{name}, under a schema", job_under_schema, "tokens/s", peers=peers),
+        Result(f"{name}, under a schema", job_under_schema, "tokens/s", peers={"engine": engine}),
     ]
 
 
@@ -70,9 +69,8 @@ class _Runs:
         self._system = self._text(data_set.system_words)
         self._keywords = {"max_new_tokens": data_set.new_tokens, "temperature": 0, "repetition_penalty": 1}
 
-    def engine(self, schema: dict[str, Any] | None = None) -> float:
-        grammar = None if schema is None else self._model.grammars.for_text(schema)
-        parameters = replace(Settings.of(**self._keywords).parameters, grammar=grammar)
+    def engine(self) -> float:
+        parameters = Settings.of(**self._keywords).parameters
         system = Message("system", self._system)
         chats = (Conversation([system, Message("user", _TEMPLATE.format(review=x))]) for x in self._reviews())
         requests = [self._model.request(chat, parameters) for chat in chats]
