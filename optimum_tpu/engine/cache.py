@@ -69,16 +69,28 @@ class CacheManager:
         for group in self._groups:
             group.commit(sequence)
 
-    def locate(self, chunks: list[Chunk]) -> tuple[list[list[array]], Slots | None, list[PageCopy]]:
+    def locate(
+        self, chunks: list[Chunk], drafting: abc.Container[Sequence]
+    ) -> tuple[list[list[array]], Slots | None, list[PageCopy]]:
         """Closes a step, and returns the pages and the slots of its chunks, and the pages to copy first."""
         pages = []
         for group in self.page_groups:
             pages.append([group.tables[chunk.sequence] for chunk in chunks])
             group.close_step()
-        slots = self.slots.advance(chunks) if self.slots else None
+        slots = self.slots.advance(chunks, drafting) if self.slots else None
         copies = self._copies
         self._copies = []
         return pages, slots, copies
+
+    def settle(self, sequence: Sequence, are_all_accepted: bool) -> bool:
+        """Drops what rejected drafts have left. Returns False if the state of the accepted ones went with it.
+
+        In pages there is nothing to drop, since later tokens write over it.
+        """
+        if self.slots is None:
+            return True
+        self.slots.settle(sequence, are_all_accepted)
+        return are_all_accepted
 
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:

@@ -16,7 +16,8 @@ from optimum_tpu.engine.pause import Pause
 from optimum_tpu.engine.request import NO_TOKEN, Constraint, Finish, Listener, NoTokenError, Request, Update
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.step import Executor, Masks, Step, StepResult
+from optimum_tpu.engine.speculation.drafter import Speculation
+from optimum_tpu.engine.step import Chunk, Executor, Masks, Step, StepResult
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, first_line
 from optimum_tpu.forks import refuse_a_fork
@@ -38,12 +39,14 @@ class Stats:
     prefix_hit_tokens: int
     preemptions: int
     compilations: int
+    drafted_tokens: int
+    accepted_tokens: int  # of those
 
 
 @dataclass(frozen=True)
 class StepReport:
     sequences: int
-    tokens: int  # more than `sequences` if the step had prefill
+    tokens: int  # without drafts, and so more than `sequences` only if the step had prefill
     repeats: int
     seconds: float  # of all the repeats
 
@@ -88,6 +91,7 @@ class Engine:
         self.limits = executor.limits
         self.on_step: Callable[[StepReport], None] | None = None
         self.adapter_slots: dict[str, int] = {}  # by name. Once requests may come, only a `change` replaces it.
+        self.speculation: Speculation | None = None  # for the requests that bring none
         self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
         self._lock = threading.Lock()  # guards the four below
         self._arrivals: deque[Sequence | Pause] = deque()
@@ -217,6 +221,8 @@ class Engine:
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
             compilations=self.executor.compilations,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
         )
 
     def close(self) -> None:
@@ -285,34 +291,42 @@ class Engine:
                 self.executor.prepare(request)
         except Exception as error:  # inside a step, it would fail the others too
             return self._end(sequence, "error", error)
+        if request.can_be_drafted:
+            sequence.speculation = request.speculation or self.speculation
         self._scheduler.add(sequence)
 
     def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
         """Starts the next step before it reads the last one, so the devices never wait for the host.
 
-        A constraint must know every earlier token, so in a step that has one only the layers start ahead.
+        A constraint must know every earlier token, so in a step that has one only the layers start ahead. Around
+        drafts, nothing does.
         """
         started = time.monotonic()
         running = None
         if step := self._scheduler.schedule():
             self.executor.forward(step)
-            constrained = [chunk.sequence for chunk in step.draws if chunk.sequence.request.constraint]
+            constrained = [x for x in step.draws if x.sequence.request.constraint and x.sequence not in step.drafts]
             if constrained and previous:
                 self._finish_step(previous)
                 previous = None
-            running = _RunningStep(step, self.executor.sample(step, self._masks(constrained)), started)
+            masks = {**self._masks(constrained), **step.masks_along_drafts}
+            running = _RunningStep(step, self.executor.sample(step, masks), started)
         if previous:
             self._finish_step(previous)
+        if running and self._scheduler.must_be_read(running.step):
+            self._finish_step(running)
+            return None
         return running
 
-    def _masks(self, sequences: list[Sequence]) -> Masks:
-        _prepare_together(sequence.request.constraint for sequence in sequences if not sequence.ended)
+    def _masks(self, draws: list[Chunk]) -> Masks:
+        _prepare_together(draw.sequence.request.constraint for draw in draws if not draw.sequence.ended)
         masks = {}
-        for sequence in sequences:
+        for draw in draws:
+            sequence = draw.sequence
             constraint = sequence.request.constraint
             try:
                 if constraint and not sequence.ended and (mask := constraint.allowed()) is not None:
-                    masks[sequence] = mask
+                    masks[draw] = mask
             except Exception as error:  # one request's grammar must not fail the others
                 self._end(sequence, "error", error)
         return masks
@@ -332,14 +346,14 @@ class Engine:
         for sequence, states in result.hidden_states.items():
             assert sequence.hidden
             sequence.hidden.add(states)
-        for chunk, tokens in zip(step.draws, result.tokens):
-            if not chunk.sequence.ended:
-                self._add_tokens(chunk.sequence, tokens, result)
+        for sequence, tokens in self._scheduler.settle(step, result.tokens):
+            self._add_tokens(sequence, tokens, result)
         for sequence, _, _, is_last in step.chunks:
             if is_last and not sequence.request.max_new_tokens:
                 self._end(sequence, "length")
         if self.on_step:
-            self.on_step(StepReport(len(step.chunks), step.tokens, step.repeats, self._last_step_ended - started))
+            tokens_run = len(step.chunks) if step.drafts else step.tokens
+            self.on_step(StepReport(len(step.chunks), tokens_run, step.repeats, self._last_step_ended - started))
 
     def _add_tokens(self, sequence: Sequence, tokens: list[int], result: StepResult) -> None:
         """Passes on what a step drew for the sequence, up to the token that ends it."""
@@ -359,7 +373,8 @@ class Engine:
         sequence.tokens.extend(tokens)
         if (constraint := sequence.request.constraint) and not finish:
             try:
-                constraint.advance(*tokens)
+                for token in tokens:
+                    constraint.advance(token)
             except Exception as error:
                 return self._end(sequence, "error", error)
         logprobs = result.logprobs.get(sequence, ())[: len(tokens)]

@@ -36,9 +36,12 @@ class Pace:
     per_sequence: float = 0.0
     per_cached_token: float = 0.0
 
+    def seconds(self, sequences: int, cached_tokens: int) -> float:
+        return self.weights + sequences * self.per_sequence + cached_tokens * self.per_cached_token
+
     def repeats(self, sequences: int, cached_tokens: int) -> int:
         """Returns how many decode steps of such a batch go into one launch."""
-        seconds = self.weights + sequences * self.per_sequence + cached_tokens * self.per_cached_token
+        seconds = self.seconds(sequences, cached_tokens)
         return MAX_REPEATS if seconds * MAX_REPEATS <= _LAUNCH_SECONDS else max(1, int(_LAUNCH_SECONDS / seconds))
 
 
@@ -58,6 +61,7 @@ class Limits:
     pace: Pace = Pace()
     hidden_size: int = 0  # of the last layer's hidden state
     has_head: bool = True  # a checkpoint for embeddings may have none, and then gives only hidden states
+    max_drafts: int = 0  # that the model was loaded for
 
     @property
     def pages(self) -> int:
@@ -85,12 +89,17 @@ class Limits:
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
         """The sizes to which a step's tokens are padded."""
-        return _ladder(self.min_step_tokens, 2, self.max_step_tokens)
+        return self._with_room_for_drafts(_ladder(self.min_step_tokens, 2, self.max_step_tokens))
 
     @cached_property
     def row_buckets(self) -> tuple[int, ...]:
         """The sizes to which the rows of the head and the sampler are padded. The devices share the rows evenly."""
-        return _ladder(self.devices, 4, self.max_batch_size)
+        return self._with_room_for_drafts(_ladder(self.devices, 4, self.max_batch_size))
+
+    def _with_room_for_drafts(self, ladder: tuple[int, ...]) -> tuple[int, ...]:
+        """Adds the size at which one sequence verifies all its drafts."""
+        verified = min(1 + self.max_drafts, self.max_step_tokens)
+        return tuple(sorted({*ladder, round_up(verified, ladder[0])}))
 
     def token_bucket(self, tokens: int) -> int:
         return self.token_buckets[bisect_left(self.token_buckets, tokens)]

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from optimum_tpu.engine.hidden import HiddenStates, States
+from optimum_tpu.engine.speculation.drafter import Speculation
 from optimum_tpu.errors import DeviceError, InvalidInputError, UnsupportedError
 
 MAX_TOP_LOGPROBS = 20
@@ -79,6 +80,7 @@ class Constraint(Protocol):
 
     The engine's thread calls it between two steps, so each step has a launch of its own while the request runs.
     A class that can find many masks faster together has a static `prepare_all(constraints)`, which is called first.
+    Its request gets drafts only if it has a `copy()`, to advance along them.
     """
 
     def allowed(self) -> np.ndarray | None:
@@ -106,6 +108,8 @@ class Request:
     # By position, float32 `[H]` in place of the embedding of the prompt's token. Penalties still count that token.
     embeddings: Mapping[int, np.ndarray] = field(default_factory=dict)
     hidden_states: HiddenStates | None = None
+    speculation: Speculation | None = None  # in place of the engine's own
+    drawn_before: int = 0  # tokens at the prompt's end that another request drew, whose noise this one carries on
 
     def __post_init__(self) -> None:
         if not len(self.prompt):
@@ -121,6 +125,10 @@ class Request:
                 raise InvalidInputError("`hidden_states` must be of one position or more, within the prompt's length")
         if bool(self.logits) + self.drawn_logits + self.prompt_logprobs > 1:
             raise InvalidInputError("ask for only one of `logits`, `drawn_logits` and `prompt_logprobs`")
+
+    @property
+    def can_be_drafted(self) -> bool:
+        return not self.drawn_logits and (self.constraint is None or hasattr(self.constraint, "copy"))
 
 
 Top = tuple[tuple[int, float], ...]  # the likeliest tokens' ids and logprobs, likeliest first

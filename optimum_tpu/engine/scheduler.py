@@ -1,10 +1,14 @@
 """Chooses the tokens of each step. There is no tensor here."""
 
 import time
+from collections.abc import Iterator
+from itertools import islice
 
 from optimum_tpu.engine.cache import CacheManager
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.speculation.drafts import Draft, gather
+from optimum_tpu.engine.speculation.planning import plan
 from optimum_tpu.engine.step import Chunk, Step
 from optimum_tpu.engine.turns import Turns
 
@@ -17,6 +21,8 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # oldest first, so decoding sequences mostly precede the prompts
         self.prefix_hit_tokens = 0
         self.preemptions = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self._free_batch_indices = list(range(limits.max_batch_size))
         self._without_room: Sequence | None = None
         self._used_pages_then = 0
@@ -54,12 +60,57 @@ class Scheduler:
         tokens = sum(stop - start for _, start, stop, _ in chunks)
         draws = [chunk for chunk in chunks if chunk.is_last and chunk.sequence.request.max_new_tokens]
         only_decodes = len(draws) == tokens and not admitted
-        repeats = self._reserve_repeats(draws) if only_decodes else 1
-        for sequence, _, stop, _ in draws:
-            sequence.length = min(stop + repeats, sequence.max_length)
+        drafts = self._reserve_drafts(draws) if only_decodes else {}
+        repeats = self._reserve_repeats(draws) if only_decodes and not drafts else 1
+        for sequence, start, stop, _ in draws:
+            if sequence in drafts:  # it moves on in `settle`. Until then nothing that it needs is freed or published.
+                sequence.computed = start
+            else:
+                sequence.length = min(stop + repeats, sequence.max_length)
+                sequence.computed = sequence.length - 1
+        if drafts:
+            chunks = _with_drafts(chunks, drafts)
+            draws = [Chunk(x, place, place + 1, True) for x, start, stop, _ in chunks for place in range(start, stop)]
+            tokens = len(draws)
+        pages, slots, copies = self.cache.locate(chunks, drafts)
+        return Step(chunks, tokens, draws, repeats, admitted, pages, slots, copies, drafts)
+
+    def must_be_read(self, step: Step) -> bool:
+        """Tells whether the next step needs this one's tokens: to know where it starts, or to draft from them."""
+        if step.drafts:
+            return True
+        is_prefill_over = not step.admitted and len(step.draws) == len(step.chunks)
+        return is_prefill_over and bool(plan(self.running, self.limits))
+
+    def settle(self, step: Step, drawn: list[list[int]]) -> Iterator[tuple[Sequence, list[int]]]:
+        """Yields the new tokens of each sequence that has not ended, from those of each of the step's draws."""
+        if not step.drafts:
+            yield from ((x, tokens) for (x, *_), tokens in zip(step.draws, drawn) if not x.ended)
+            return
+        rows = iter(drawn)
+        for sequence, start, stop, _ in step.chunks:
+            tokens = [token for (token,) in islice(rows, stop - start)]
+            if not sequence.ended:
+                draft = step.drafts.get(sequence)
+                yield sequence, self._accept(sequence, draft.tokens, tokens) if draft else tokens
+
+    def _accept(self, sequence: Sequence, drafts: list[int], drawn: list[int]) -> list[int]:
+        """Moves the sequence past the drafts that were drawn. Returns them, and the token that was drawn after them."""
+        accepted = next((index for index, draft in enumerate(drafts) if draft != drawn[index]), len(drafts))
+        sequence.acceptance.count(sequence.length, len(drafts), accepted)
+        sequence.length += accepted + 1
+        if self.cache.settle(sequence, are_all_accepted=accepted == len(drafts)):  # or its next chunk runs them again
             sequence.computed = sequence.length - 1
-        pages, slots, copies = self.cache.locate(chunks)
-        return Step(chunks, tokens, draws, repeats, admitted, pages, slots, copies)
+        self.drafted_tokens += len(drafts)
+        self.accepted_tokens += accepted
+        return drawn[: accepted + 1]
+
+    def _reserve_drafts(self, decodes: list[Chunk]) -> dict[Sequence, Draft]:
+        """Returns the drafts that a decode step is to verify, and makes room for them. Nobody is preempted for it."""
+        if any(sequence.length > len(sequence.tokens) for sequence, _, _, _ in decodes):
+            return {}
+        drafts = gather(plan([chunk.sequence for chunk in decodes], self.limits), self.limits.vocab_size)
+        return {x: draft for x, draft in drafts.items() if self.cache.reserve(x, x.length + len(draft.tokens))}
 
     def _reserve_repeats(self, decodes: list[Chunk]) -> int:
         """Returns how often a decode step is to run, and makes room for that. Nobody is preempted for it."""
@@ -141,3 +192,9 @@ class Scheduler:
         self._free_batch_indices.append(sequence.batch_index)
         del self.running[sequence]
         self.waiting.note_stop(sequence)
+
+
+def _with_drafts(decodes: list[Chunk], drafts: dict[Sequence, Draft]) -> list[Chunk]:
+    """Puts the chunks that grow last. Kernels have a quicker way for the single tokens with which a step begins."""
+    plain = [chunk for chunk in decodes if chunk.sequence not in drafts]
+    return plain + [Chunk(x, x.length - 1, x.length + len(draft.tokens), True) for x, draft in drafts.items()]

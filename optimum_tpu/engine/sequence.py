@@ -9,6 +9,8 @@ import numpy as np
 
 from optimum_tpu.engine.hidden import HiddenCollector, States
 from optimum_tpu.engine.request import NO_TOKEN, Listener, Request, Token
+from optimum_tpu.engine.speculation.acceptance import Acceptance
+from optimum_tpu.engine.speculation.drafter import Speculation
 
 
 class Sequence:
@@ -30,6 +32,8 @@ class Sequence:
         self.submitted = time.monotonic()
         self.queued_seconds: float | None = None
         self.cached_tokens = 0  # when it was first admitted
+        self.speculation: Speculation | None = None  # set when the scheduler takes it
+        self.acceptance = Acceptance()
         self._page_keys: list[bytes] = []
 
         # The prompt's positions that the caller still wants scored, and the scores that have not been reported yet.

@@ -11,8 +11,7 @@ from optimum_tpu.engine.hidden import States
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
-
-Masks = Mapping[Sequence, np.ndarray]  # from `Constraint.allowed()`, for the sequences that have one
+from optimum_tpu.engine.speculation.drafts import Draft
 
 
 class Chunk(NamedTuple):
@@ -22,6 +21,9 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     is_last: bool  # it reaches the sequence's end, so the next token follows from it
+
+
+Masks = Mapping[Chunk, np.ndarray]  # from `Constraint.allowed()`, for the draws that have one
 
 
 class Slots(NamedTuple):
@@ -41,14 +43,28 @@ class PageCopy(NamedTuple):
 class Step:
     """What one launch runs. If every chunk is one token to decode, the devices may repeat the step by themselves."""
 
-    chunks: list[Chunk]  # one for each sequence, oldest first
+    chunks: list[Chunk]  # one for each sequence, oldest first, but those with drafts last
     tokens: int  # in all the chunks
-    draws: list[Chunk]  # those after which a token is drawn
+    draws: list[Chunk]  # those after which a token is drawn. A chunk with drafts is here once for each token.
     repeats: int  # each runs the tokens that the one before drew. A sequence sits out those past its `max_length`.
     admitted: list[Sequence]  # those that start to run, for the first time or after a preemption
     pages: list[list[array]]  # in each table, of each chunk's sequence. They hold until the next step is scheduled.
     slots: Slots | None  # if any layer keeps a state for each sequence
     copies: list[PageCopy]  # to be made before the layers run
+    drafts: Mapping[Sequence, Draft]  # with which chunks end. If there are any, a token is drawn after every token.
+
+    @property
+    def places(self) -> list[int]:
+        """Where each draw's last token lies among the step's."""
+        if self.drafts:
+            return list(range(self.tokens))
+        return [end - 1 for chunk, end in self.with_ends() if chunk.is_last and chunk.sequence.request.max_new_tokens]
+
+    @property
+    def masks_along_drafts(self) -> Masks:
+        masks = {sequence: iter(draft.masks) for sequence, draft in self.drafts.items() if draft.masks}
+        along = ((draw, next(masks[draw.sequence])) for draw in self.draws if draw.sequence in masks)
+        return {draw: mask for draw, mask in along if mask is not None} if masks else {}
 
     def with_ends(self) -> Iterator[tuple[Chunk, int]]:
         """Yields each chunk, and where it ends among the step's tokens."""
@@ -62,7 +78,7 @@ class Step:
 class StepResult:
     # For each of the draws, a token from each repeat, which may be NO_TOKEN. Those after a sequence's end mean nothing.
     tokens: list[list[int]] = field(default_factory=list)
-    logprobs: dict[Sequence, list[float]] = field(default_factory=dict)  # of the same tokens, where they are wanted
+    logprobs: dict[Sequence, list[float]] = field(default_factory=dict)  # of all its draws' tokens, if wanted
     tops: dict[Sequence, list[Top]] = field(default_factory=dict)  # likewise
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ import torch
 
 from optimum_tpu.engine.limits import MAX_REPEATS, Limits
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
+from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS
 from optimum_tpu.executor import sampling
 from optimum_tpu.executor.stage import Stage, rows_like
 from optimum_tpu.graph import build as b
@@ -73,12 +74,11 @@ class DrawingStages:
         return self._sampler(rows, self._top_p)
 
     def sample_any(self, rows: int) -> Stage:
-        def every_filter(scores: Node, settings: Settings) -> Node:
-            scores = _filtered(sampling.top_k, scores, settings.top_k, bits=self.limits.search_bits)
-            scores = self._top_p(scores, settings)
-            return _filtered(sampling.typical, scores, settings.typical_p, bits=self.limits.search_bits)
+        return self._sampler(rows, self._every_filter)
 
-        return self._sampler(rows, every_filter)
+    def sample_after_drafts(self, rows: int) -> Stage:
+        """Lets penalties count the drafts before each row. Without penalties, any sampler verifies drafts."""
+        return self._sampler(rows, self._every_filter, _int("drafts", (rows, MAX_DRAFTS)))
 
     def gather(self, rows: int) -> Stage:
         logits = b.all_gather(b.cast(b.narrow(self._logits, 0, 0, rows), torch.float32), 1, self.limits.devices)
@@ -112,7 +112,12 @@ class DrawingStages:
     def _top_p(self, scores: Node, settings: Settings) -> Node:
         return _filtered(sampling.top_p, scores, settings.top_p, settings.min_p, bits=self.limits.search_bits)
 
-    def _sampler(self, rows: int, apply_filters: Callable[[Node, Settings], Node]) -> Stage:
+    def _every_filter(self, scores: Node, settings: Settings) -> Node:
+        scores = _filtered(sampling.top_k, scores, settings.top_k, bits=self.limits.search_bits)
+        scores = self._top_p(scores, settings)
+        return _filtered(sampling.typical, scores, settings.typical_p, bits=self.limits.search_bits)
+
+    def _sampler(self, rows: int, apply_filters: Callable[[Node, Settings], Node], drafts: Node | None = None) -> Stage:
         """Builds a whole sampler. A row without penalties or a mask reads a shared, empty one, which costs little."""
         devices = self.limits.devices
         table = _float("settings", (rows, len(Settings._fields)))
@@ -125,6 +130,8 @@ class DrawingStages:
         logits = self._logits_at_places(rows)
         indices = b.reshape(b.cast(settings.history, torch.int32), (rows,))
         history = b.take(self._histories, 0, indices)
+        if drafts:
+            history = _traced(sampling.with_drafts, history, drafts, self._ids)
         bias = b.take(self._biases, 0, indices)
         penalties = (settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty)
         scores = _traced(sampling.adjust, self._scores(logits), history, bias, b.narrow(turn, 1, 2, 3), *penalties)
@@ -136,7 +143,10 @@ class DrawingStages:
         keys = b.narrow(self._own_rows(turn), 1, 0, 2)
         tokens = _traced(sampling.draw, scores, keys, settings.noise, devices=devices)
 
-        histories = _traced(sampling.count, self._histories, indices, tokens, self._ids)
+        if drafts:
+            histories = _traced(sampling.count_accepted, self._histories, indices, tokens, drafts, self._ids)
+        else:
+            histories = _traced(sampling.count, self._histories, indices, tokens, self._ids)
         next_turns = _shifted(turns, b.narrow(turns, 0, 0, 1))
         return self._drawing(logits, tokens, {self._histories: histories, turns: next_turns})
 

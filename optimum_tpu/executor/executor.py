@@ -95,7 +95,6 @@ class DeviceExecutor:
             self._drawn_rows[sequence.batch_index] = row
         rows = self.limits.row_bucket(len(sequences))
         stage, uploads = self._sampler.prepare(step, masks, rows)
-        places = [end - 1 for chunk, end in step.with_ends() if chunk.is_last and chunk.sequence.request.max_new_tokens]
         wants_logprobs = any(sequence.request.logprobs is not None for sequence in sequences)
 
         logprobs = []
@@ -104,7 +103,7 @@ class DeviceExecutor:
                 self.programs.run("layers", self.limits.token_bucket(step.tokens))
                 self.programs.run(stage, rows)
             else:
-                self.programs.run(stage, rows, places=_padded(places, rows), **uploads)
+                self.programs.run(stage, rows, places=_padded(step.places, rows), **uploads)
             if wants_logprobs:
                 self.programs.run("logprobs", rows)
                 logprobs.append(self._start_read("logprobs"))
@@ -184,9 +183,10 @@ class DeviceExecutor:
             by_row = np.stack([read(array) for array in drawn.logprobs], axis=1)
             for row, ((sequence, *_), chosen) in enumerate(zip(step.draws, by_row[:, :, 0].tolist())):
                 if sequence.request.logprobs is not None:
-                    result.logprobs[sequence] = chosen
+                    result.logprobs.setdefault(sequence, []).extend(chosen)
                 if sequence.request.logprobs:
-                    result.tops[sequence] = [self._top(x, sequence.request.logprobs) for x in by_row[row]]
+                    tops = (self._top(x, sequence.request.logprobs) for x in by_row[row])
+                    result.tops.setdefault(sequence, []).extend(tops)
         if drawn.logits is not None:
             for chunk, logits in zip(step.draws, read(drawn.logits)):
                 if chunk.sequence.request.drawn_logits:

@@ -103,7 +103,9 @@ def _fill_tokens(tokens: Tokens, step: Step, drawn_rows: list[int]) -> None:
     pending_rows = []
     for sequence, start, stop, _ in step.chunks:
         ids += sequence.tokens[start:stop]
-        if stop > len(sequence.tokens):
+        if sequence in step.drafts:
+            ids.extend(step.drafts[sequence].tokens)
+        elif stop > len(sequence.tokens):
             pending_places.append(len(ids))
             pending_rows.append(drawn_rows[sequence.batch_index])
             ids.append(0)

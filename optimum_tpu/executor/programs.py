@@ -51,9 +51,9 @@ class Programs:
         """Lists all that any request can need, slowest to compile first."""
         limits = self.stages.limits
         by_token = [("layers", tokens) for tokens in reversed(limits.token_buckets)]
-        by_row = [
-            (name, rows) for name in (*SAMPLERS[::-1], "head", "logprobs", "gather") for rows in limits.row_buckets
-        ]
+        samplers = (*SAMPLERS, "sample_after_drafts") if limits.max_drafts else SAMPLERS
+        names = (*samplers[::-1], "head", "logprobs", "gather")
+        by_row = [(name, rows) for name in names for rows in limits.row_buckets]
         can_fork = limits.max_batch_size > 1 and self.stages.has_pages
         for_forks = [("copy_page", pool) for pool in range(len(limits.pool_pages)) if can_fork]
         return [*by_token, *by_row, *for_forks, ("load_history", 0), ("load_bias", 0), ("reset", 0)]

@@ -9,6 +9,7 @@ import numpy as np
 from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import NO_TOKEN, Request, Sampling
 from optimum_tpu.engine.sequence import Sequence
+from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS
 from optimum_tpu.engine.step import Masks, Step
 from optimum_tpu.executor.drawing import HISTORY_ENTRIES, SAMPLERS, Settings
 from optimum_tpu.executor.programs import Programs
@@ -60,8 +61,10 @@ class Sampler:
         settings = self._settings[indices + [self._padding] * (rows - len(indices))]
         uploads = {"settings": settings, "turns": _turns(step, rows)}
         if masks or self._unmasked_rows != rows:
-            uploads["words"] = self._words([masks.get(chunk.sequence) for chunk in step.draws], rows)
+            uploads["words"] = self._words([masks.get(draw) for draw in step.draws], rows)
             self._unmasked_rows = 0 if masks else rows
+        if any(_has_penalty(sequence.request.sampling) for sequence in step.drafts):
+            return "sample_after_drafts", uploads | {"drafts": _drafts_before(step, rows)}
         return _cheapest_sampler(Settings(*settings.T)), uploads
 
     def _load_history(self, sequence: Sequence) -> None:
@@ -106,10 +109,22 @@ def _history_entries(sequence: Sequence) -> np.ndarray:
     return np.column_stack([tokens, np.bincount(places, amounts)])
 
 
+def _drafts_before(step: Step, rows: int) -> np.ndarray:
+    """Returns `[rows, MAX_DRAFTS]`: the drafts that come before each draw, the nearest first, and then NO_TOKEN."""
+    before = np.full((rows, MAX_DRAFTS), NO_TOKEN, np.int32)
+    for row, (sequence, _, stop, _) in enumerate(step.draws):
+        if draft := step.drafts.get(sequence):
+            count = stop - sequence.length
+            before[row, :count] = draft.tokens[:count][::-1]
+    return before
+
+
+def _has_penalty(sampling: Sampling) -> bool:
+    return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
+
+
 def _is_adjusted(request: Request) -> bool:
-    sampling = request.sampling
-    has_penalty = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-    return bool(has_penalty or sampling.logit_bias)
+    return _has_penalty(request.sampling) or bool(request.sampling.logit_bias)
 
 
 def _eos_allowed_from(request: Request) -> int:
@@ -149,7 +164,8 @@ def _turns(step: Step, rows: int) -> np.ndarray:
     for sequence, _, length, _ in step.draws:
         request = sequence.request
         generated = length - len(request.prompt)
-        keys.append(_keys(request.sampling, range(generated, generated + step.repeats)))
+        place = request.drawn_before + generated
+        keys.append(_keys(request.sampling, range(place, place + step.repeats)))
         held_repeats.append(min(request.min_new_tokens - generated, MAX_REPEATS))
     count = len(step.draws)
     turns = np.zeros((MAX_REPEATS, rows, 3), np.int32)

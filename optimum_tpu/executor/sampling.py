@@ -90,6 +90,30 @@ def count(histories: Tensor, indices: Tensor, tokens: Tensor, ids: Tensor) -> Te
     return histories.index_put((indices, columns), entries + counts.int() * GENERATED)
 
 
+def with_drafts(history: Tensor, drafts: Tensor, ids: Tensor) -> Tensor:
+    """Adds drafts `[rows, D]` to each row's history, as if they had been generated."""
+    for draft in drafts.split(1, 1):
+        history = history + (ids == draft).int() * GENERATED
+    return history
+
+
+def count_accepted(histories: Tensor, indices: Tensor, tokens: Tensor, drafts: Tensor, ids: Tensor) -> Tensor:
+    """As `count`, for the rows whose drafts `[rows, D]`, the nearest first, were all drawn in the rows before.
+
+    Rows that share an entry all write its whole sum, so their order does not matter.
+    """
+    rows, depth = drafts.shape
+    earlier_rows = (torch.arange(rows)[:, None] - 1 - torch.arange(depth)).clamp(min=0)
+    drawn_before = tokens.index_select(0, earlier_rows.flatten()).view(rows, depth)
+    is_accepted = ((drafts != NO_TOKEN) & (drafts != drawn_before)).int().sum(1) == 0
+    columns = (tokens - ids[:1]).clamp(0, ids.shape[0] - 1)
+    counts = is_accepted & (columns + ids[:1] == tokens) & (indices < histories.shape[0] - 1)
+    places = indices * histories.shape[1] + columns
+    sums = ((places[:, None] == places) & counts).int().sum(1).int()
+    entries = histories.flatten().index_select(0, places)
+    return histories.index_put((indices, columns), entries + sums * GENERATED)
+
+
 def constrain(scores: Tensor, words: Tensor) -> Tensor:
     """Rules out each token whose bit is not set in words `[rows, V / 32]`."""
     bits = torch.bitwise_right_shift(words[:, :, None], torch.arange(32, dtype=torch.int32)) & 1

@@ -16,7 +16,7 @@ from optimum_tpu.engine.limits import Pace
 from optimum_tpu.engine.request import NO_TOKEN, NoTokenError, Request
 from optimum_tpu.graph.retention import AllTokens, Table, Window, pages_by_pool
 from tests.engine import toy
-from tests.engine.toy import EOS, PACES, PLAIN, next_token, solo, toy_engine, toy_limits
+from tests.engine.toy import EOS, PACES, PLAIN, next_token, solo, toy_engine, toy_limits, toy_speculation
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -49,20 +49,22 @@ def mixed_tables(draw):
 
 @pytest.mark.parametrize("layers", [st.just(PLAIN), mixed_tables()], ids=["one retention", "several"])
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
-@pytest.mark.parametrize("repeats", PACES)
+@pytest.mark.parametrize(("repeats", "max_drafts"), [*((repeats, 0) for repeats in PACES), (3, 7)])
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 9), st.integers(4, 9), st.data()
 )
 def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
-    layers, with_slots, repeats, jobs, page_size, spare, step_tokens, data
+    layers, with_slots, repeats, max_drafts, jobs, page_size, spare, step_tokens, data
 ):
     tables = data.draw(layers)
     pools = [least + spare for least in pages_by_pool(tables, 1, 20, page_size, step_tokens)]
-    others = {"tables": tables, "state_slots": 8 * with_slots, "pace": PACES[repeats]}
+    others = {"tables": tables, "state_slots": 8 * with_slots, "pace": PACES[repeats], "max_drafts": max_drafts}
     limits = toy_limits(20, step_tokens, page_size, *pools, **others)
     engine, clock, faults = toy_engine(limits), [0], []
     scheduler, waiting = engine._scheduler, sorted(jobs, key=lambda job: job.step)
+    if max_drafts:
+        engine.speculation = toy_speculation(data.draw(st.sets(st.integers(0, 20))).__contains__, tables, max_drafts)
 
     def submit(job):
         job.updates = [[] for _ in range(job.choices)]
@@ -84,7 +86,8 @@ def test_nothing_is_lost_or_shared_wrongly_and_each_result_equals_its_solo_run(
             audit(pool, size, [page for row in rows for page in row])
             contents[[page for page in pool._free if page not in pool._key_of]] = np.nan
         if with_slots:
-            audit(slots.pool, limits.state_slots, [slots.slots[sequence] for sequence in scheduler.running])
+            held = [slots.slots[sequence] for sequence in scheduler.running]
+            audit(slots.pool, limits.state_slots, [*held, *slots._tentative.values()])
         while waiting and waiting[0].step <= clock[0]:
             submit(waiting.pop(0))
         for job in jobs:

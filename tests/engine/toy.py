@@ -11,6 +11,8 @@ import torch
 
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
+from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.speculation.drafter import Speculation
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.packing import packed_size, repeated, unpack
 from optimum_tpu.graph import build as b
@@ -46,6 +48,28 @@ def solo(request, tables=PLAIN):
     return new
 
 
+class Oracle:
+    """A drafter that knows what follows a text, and gives a wrong token wherever `is_wrong(position)`."""
+
+    def __init__(self, follow, is_wrong):
+        self.follow, self.is_wrong = follow, is_wrong
+
+    def can_draft(self, sequence):
+        return True
+
+    def seconds(self, sequences, depth):
+        return 0
+
+    def propose(self, counts):
+        for sequence, count in counts.items():
+            drafts = enumerate(self.follow(sequence, count), len(sequence.tokens))
+            yield [token ^ 1 if self.is_wrong(position) else token for position, token in drafts]
+
+
+def toy_speculation(is_wrong, tables=PLAIN, max_drafts=3):
+    return Speculation(Oracle(lambda x, count: solo(Request(x.tokens, count), tables), is_wrong), max_drafts)
+
+
 @cache
 def graph_of_repeats(limits, bucket):
     packed = b.placeholder("batch", (packed_size(limits, bucket),), torch.int32)
@@ -57,7 +81,7 @@ class ToyPrograms:
 
     def __init__(self, limits):
         self.limits = limits
-        self.arrays = {"drawn": np.zeros((MAX_REPEATS, limits.max_batch_size), int)}
+        self.arrays = {"drawn": np.zeros((MAX_REPEATS, limits.row_buckets[-1]), int)}
         self.stages = SimpleNamespace(limits=limits, width=32, has_pages=True)
         self.runtime = SimpleNamespace(read=np.asarray, start_read=id)
         self.compile = self.drop_state = self.close = lambda *_: None
@@ -115,6 +139,6 @@ class ToyPrograms:
             self.pools[size][target] = self.pools[size][source]
         elif name == "head":
             arrays["tokens"] = np.array([token_after(self.hidden[place]) for place in arrays["places"]])
-            arrays["drawn"] = np.vstack([arrays["drawn"][1:], np.resize(arrays["tokens"], self.limits.max_batch_size)])
+            arrays["drawn"] = np.vstack([arrays["drawn"][1:], np.resize(arrays["tokens"], len(arrays["drawn"][0]))])
         elif name == "gather":
             arrays["gathered"] = arrays["tokens"][:, None]

@@ -1,5 +1,7 @@
 """The policy for layers that keep one state for each sequence."""
 
+from collections.abc import Container
+
 from optimum_tpu.arithmetic import round_down
 from optimum_tpu.engine.groups.group import Group
 from optimum_tpu.engine.pool import Pool
@@ -13,11 +15,14 @@ class SlotGroup(Group):
     Such a state cannot be cut back to a prefix. So the prefix cache keeps snapshots: where a prompt's chunk ends on a
     page boundary, its slot is published, and the next chunk reads it and writes another. A sequence therefore holds
     two slots at most, and a pool of twice the batch size always has room.
+
+    A chunk with drafts writes another slot too. If a draft fails, the sequence goes back to the one that was read.
     """
 
     def __init__(self, slots: int, page_size: int) -> None:
         super().__init__(Pool(slots), page_size)
         self.slots: dict[Sequence, int] = {}  # of each sequence that has computed any token
+        self._tentative: dict[Sequence, int] = {}  # where the state after its drafts goes
         self._forks: dict[Sequence, int] = {}  # the length of the prefix that each shares with an earlier sequence
         self._coming: set[bytes] = set()  # the keys of the snapshots that the step being scheduled will leave
         self._zeros = slots  # the arrays have one slot more than the pool, which is never written
@@ -58,23 +63,42 @@ class SlotGroup(Group):
     def _is_at_a_snapshot(self, sequence: Sequence) -> bool:
         return sequence.computed % self.page_size == 0 and sequence.computed <= len(sequence.tokens)
 
-    def advance(self, chunks: list[Chunk]) -> Slots:
+    def advance(self, chunks: list[Chunk], drafting: Container[Sequence]) -> Slots:
         """Moves a whole step's sequences on.
 
         No slot is freed or published before all are chosen, since a step must not read a slot that it writes for
         another sequence.
         """
         read = [self.slots.get(chunk.sequence, self._zeros) for chunk in chunks]
-        write = [slot if slot != self._zeros and self.pool.is_private(slot) else self.pool.allocate() for slot in read]
-        self.pool.release([old for old, new in zip(read, write) if old not in (new, self._zeros)])
+        write = [
+            self.pool.allocate() if slot == self._zeros or x in drafting or not self.pool.is_private(slot) else slot
+            for (x, *_), slot in zip(chunks, read)
+        ]
         for (sequence, *_), slot in zip(chunks, write):
-            self.slots[sequence] = slot
-            if self._is_at_a_snapshot(sequence):  # which is past the chunk if the step repeats
-                self.pool.remember(slot, self._key(sequence, sequence.computed))
+            if sequence in drafting:
+                self._tentative[sequence] = slot
+            else:
+                self._move(sequence, slot)
         self._coming.clear()
         return Slots(read, write)
 
+    def _move(self, sequence: Sequence, slot: int) -> None:
+        if (old := self.slots.get(sequence, slot)) != slot:
+            self.pool.release([old])
+        self.slots[sequence] = slot
+        if self._is_at_a_snapshot(sequence):  # which is past the chunk if the step repeats
+            self.pool.remember(slot, self._key(sequence, sequence.computed))
+
+    def settle(self, sequence: Sequence, are_all_accepted: bool) -> None:
+        """Keeps the state after the sequence's drafts, or the one before them."""
+        unneeded = self._tentative.pop(sequence)
+        if are_all_accepted:
+            self.slots[sequence], unneeded = unneeded, self.slots[sequence]
+        self.pool.release([unneeded])
+
     def release(self, sequence: Sequence) -> None:
+        if sequence in self._tentative:
+            self.settle(sequence, are_all_accepted=False)
         del self._forks[sequence]
         if (slot := self.slots.pop(sequence, None)) is None:
             return
