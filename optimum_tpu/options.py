@@ -20,6 +20,7 @@ _REFUSED_METHODS = {
     "exl2": "load a GPTQ or AWQ checkpoint of the model, or the original one with int4",
 }
 HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
+_USUAL_DRAFTS = 4
 BASE_ADAPTER = "__base__"  # peft's name for no adapter
 
 
@@ -103,6 +104,11 @@ class LoadOptions:
     lora_adapters: str | Mapping[str, str | os.PathLike] | None = _option(
         "LoRA adapters that requests may choose, as NAME=ID,NAME=ID; an ID alone is its own name"
     )
+    speculate: int | None = _option("drafts that a step may verify for a sequence; replies stay the same", int)
+    draft_model: str | None = _option(
+        "a small model of the same vocabulary that makes the drafts (default: they are looked up in the text so far)",
+        flag="draft-model-id",
+    )
     max_loras: int | None = None  # room for adapters that are loaded later, which only Python can do
     max_lora_rank: int | None = None
 
@@ -116,9 +122,17 @@ class LoadOptions:
             choices = option.metadata.get("choices")
             if choices and value not in choices:
                 raise InvalidInputError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
-            if option.type == int | None and (type(value) is not int or value < 1):
+            least = 0 if option.name == "speculate" else 1  # text-generation-inference takes 0 for none
+            if option.type == int | None and (type(value) is not int or value < least):
                 raise InvalidInputError(f"{option.name} must be a positive integer, not {value!r}")
         self._check_adapters()
+        self._check_draft_model()
+
+    def _check_draft_model(self) -> None:
+        if not isinstance(self.draft_model, str | os.PathLike | None):
+            raise InvalidInputError("draft_model must be a Hub id or a folder: give a loaded one as `assistant_model`")
+        if self.draft_model and self.speculate == 0:
+            raise InvalidInputError("draft_model (--draft-model-id) would never be used with speculate=0")
 
     def _check_adapters(self) -> None:
         names = [source.name for source in self.adapter_sources]
@@ -141,6 +155,10 @@ class LoadOptions:
         else:
             raise InvalidInputError("lora_adapters must map names to Hub ids or folders")
         return [AdapterSource.of(name, location) for name, location in pairs]
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculate or (_USUAL_DRAFTS if self.draft_model else 0)
 
     @property
     def rounding(self) -> Rounding | None:

@@ -1,4 +1,4 @@
-"""The values of `quantize`, which are ours and text-generation-inference's."""
+"""The values of `quantize` and `speculate`, which are ours and text-generation-inference's."""
 
 import pytest
 
@@ -40,3 +40,16 @@ def test_tgis_other_values_name_the_way(value, way):
 def test_any_other_value_is_answered_with_the_choices(value):
     with pytest.raises(InvalidInputError, match="one of int8, fp8, int4"):
         LoadOptions(quantize=value)
+
+
+def test_a_draft_model_has_a_usual_number_of_drafts_and_0_is_tgis_word_for_none():
+    settings = [{}, {"speculate": 0}, {"speculate": 2}, {"draft_model": "a"}, {"draft_model": "a", "speculate": 2}]
+    assert [LoadOptions(**x).max_drafts for x in settings] == [0, 0, 2, 4, 2]
+
+
+@pytest.mark.parametrize(
+    "options", [{"speculate": -1}, {"speculate": True}, {"draft_model": object()}, {"draft_model": "a", "speculate": 0}]
+)
+def test_speculation_that_cannot_work_is_refused_by_name(options):
+    with pytest.raises(InvalidInputError, match=next(iter(options))):
+        LoadOptions(**options)

@@ -15,6 +15,7 @@ from optimum_tpu.api.ngrams import NoRepeatedNGrams
 from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request, Update
+from optimum_tpu.engine.speculation.drafter import Speculation
 from optimum_tpu.engine.waiting import next_item
 
 _CRITERIA_OF_THE_ENGINE = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
@@ -25,12 +26,16 @@ _PROCESSORS_THAT_READ_IDS = (hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGr
 class Generation:
     """One call of `generate()`, in the engine's terms."""
 
-    prompts: Tensor  # [batch, length], padding included
+    ids: Tensor  # [batch, length], with which the result starts
+    prompts: Prompts
     requests: list[Request]  # one for each row
     max_new_tokens: int
     eos_token_ids: set[int]
     pad_token_id: int | None  # fills rows that have ended. Without it they go on until all have, as in transformers
     host_criteria: Any  # the stopping criteria that the engine does not know
+
+    def speculating(self, speculation: Speculation) -> "Generation":
+        return replace(self, requests=[replace(request, speculation=speculation) for request in self.requests])
 
 
 def prepare(
@@ -69,7 +74,8 @@ def prepare(
     pads_ended_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     host_criteria = [criterion for criterion in stopping_criteria if type(criterion) not in _CRITERIA_OF_THE_ENGINE]
     return Generation(
-        prompts=ids,
+        ids=ids,
+        prompts=prompts,
         requests=requests,
         max_new_tokens=max_new_tokens,
         eos_token_ids=eos_token_ids,
@@ -106,16 +112,16 @@ def run(engine: Engine, generation: Generation, streamer: Any) -> Tensor:
     new_tokens = np.full((len(replies), max(map(len, replies))), generation.pad_token_id or 0)
     for row, reply in zip(new_tokens, replies):
         row[: len(reply)] = reply
-    prompts = generation.prompts.numpy()
+    prompts = generation.ids.numpy()
     return torch.from_numpy(np.concatenate([prompts, new_tokens], axis=1, dtype=prompts.dtype))
 
 
 def _run_by_column(engine: Engine, generation: Generation, streamer: Any) -> Tensor:
     """Lets the engine run ahead, while the streamer and the host's criteria see one column at a time."""
-    rows, length = generation.prompts.shape
+    rows, length = generation.ids.shape
     pad_token_id = generation.pad_token_id
     criteria = generation.host_criteria
-    sequences = torch.nn.functional.pad(generation.prompts, (0, generation.max_new_tokens))
+    sequences = torch.nn.functional.pad(generation.ids, (0, generation.max_new_tokens))
     columns = sequences.numpy().T  # the same memory, which NumPy writes faster
     queues = _TokenQueues(rows)
     ended_rows: set[int] = set()

@@ -15,6 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
+from optimum_tpu.api.assisted import speculation_of
 from optimum_tpu.api.cache import as_handle
 from optimum_tpu.api.calls import Calls
 from optimum_tpu.api.changing import ChangingMixin
@@ -49,6 +50,10 @@ def _is_given(value: Any) -> bool:
 def _has_token_types(token_type_ids: Tensor | None) -> bool:
     """Returns whether any type is not 0. Some tokenizers give zeros, which change nothing."""
     return token_type_ids is not None and bool(token_type_ids.any())
+
+
+def _returns_scores(config: Any) -> bool:
+    return bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
 
 
 def _rows(inputs: Any) -> int:
@@ -198,35 +203,55 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
     ) -> Any:
         """Runs greedy search or sampling: on the device if it can do all that is asked, else in transformers' loop."""
         config = generation_config
+        arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config)
+        on_device = self._on_device(*arguments, model_kwargs)
+        if on_device is None:
+            return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs)
+        if _returns_scores(config):
+            with closing(Lookahead(self._loaded.engine, on_device.requests)) as lookahead:
+                return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs, **{_LOOKAHEAD: lookahead})
+        return self._run(on_device, config, streamer, model_kwargs)
+
+    def _assisted_decoding(
+        self, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **keywords: Any
+    ) -> Any:
+        """Takes the place of `_sample` for prompt lookup or an assistant, which the engine runs if it can."""
+        config = generation_config
+        arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config)
+        assistant = keywords.get("assistant_model")
+        draft = assistant._loaded if isinstance(assistant, Model) and "assistant_tokenizer" not in keywords else None
+        speculation = speculation_of(config, self._loaded, draft)
+        if speculation and not _returns_scores(config) and (on_device := self._on_device(*arguments, keywords)):
+            return self._run(on_device.speculating(speculation), config, keywords.get("streamer"), keywords)
+        return super()._assisted_decoding(*arguments, **keywords)
+
+    def _on_device(
+        self, ids: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any, model_kwargs: dict[str, Any]
+    ) -> generation.Generation | None:
+        """Returns the call as requests, or None if it needs transformers' loop."""
         handle = as_handle(model_kwargs.get(_CACHE))
         inputs_embeds = model_kwargs.get("inputs_embeds")
-        returns_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         needs_their_loop = (
-            (returns_scores and (config.do_sample or inputs_embeds is not None))
+            (_returns_scores(config) and (config.do_sample or inputs_embeds is not None))
             or (config.return_dict_in_generate and config.output_hidden_states)
             or handle.get_seq_length() > 0
             or stopping_criteria.max_length is None
             or _has_token_types(model_kwargs.get("token_type_ids"))  # for `forward` to refuse
         )
-        on_device = None
-        if not needs_their_loop:
-            ids = input_ids if inputs_embeds is None else None
-            adapters = self._calls.adapters or self._adapters_of(None, len(input_ids))
-            prompts = Prompts.of(ids, inputs_embeds, model_kwargs.get("attention_mask"), handle, adapters)
-            forward.check_position_ids(model_kwargs.get("position_ids"), prompts.mask)
-            vocab_size = self._loaded.limits.vocab_size
-            on_device = generation.prepare(
-                input_ids.cpu(), prompts, logits_processor, stopping_criteria, config, vocab_size
-            )
-        arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config, synced_gpus, streamer)
-        if on_device is None:
-            return super()._sample(*arguments, **model_kwargs)
-        if returns_scores:
-            with closing(Lookahead(self._loaded.engine, on_device.requests)) as lookahead:
-                return super()._sample(*arguments, **model_kwargs, **{_LOOKAHEAD: lookahead})
+        if needs_their_loop:
+            return None
+        adapters = self._calls.adapters or self._adapters_of(None, len(ids))
+        given_ids = ids if inputs_embeds is None else None
+        prompts = Prompts.of(given_ids, inputs_embeds, model_kwargs.get("attention_mask"), handle, adapters)
+        forward.check_position_ids(model_kwargs.get("position_ids"), prompts.mask)
+        vocab_size = self._loaded.limits.vocab_size
+        return generation.prepare(ids, prompts, logits_processor, stopping_criteria, config, vocab_size)
 
+    def _run(self, on_device: generation.Generation, config: Any, streamer: Any, model_kwargs: dict[str, Any]) -> Any:
         sequences = generation.run(self._loaded.engine, on_device, streamer)
-        prompts.followed_by(sequences[:, input_ids.shape[1] : -1]).store_in(handle)  # the last token is never run
+        handle = as_handle(model_kwargs.get(_CACHE))
+        new_tokens = sequences[:, on_device.ids.shape[1] :]
+        on_device.prompts.followed_by(new_tokens[:, :-1]).store_in(handle)  # the last token is never run
         if config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences, **{_CACHE: handle})
         return sequences

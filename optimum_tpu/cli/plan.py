@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from optimum_tpu.cli.arguments import add_load_arguments, load_options
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.options import LoadOptions, flag_words
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
 
     tpu = Slice.named(args.tpu)
     options = load_options(args)
+    if options.draft_model:
+        raise UnsupportedError("`plan` does not count --draft-model-id: plan that model by itself, and add the two")
     choice = Choice(tpu, options)
     planner = Planner(args.model_id, options)
     plan = planner.estimate(choice)

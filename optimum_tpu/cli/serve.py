@@ -17,7 +17,8 @@ from optimum_tpu.server.settings import Settings, default_http_processes
 _LIMITS = [option for option in fields(Settings) if option.metadata]
 _SWITCHES = ("trust_remote_code", "json_output", "skip_warmup", "allow_special_tokens")
 _NAMED_LIKE_THEIR_VARIABLES = (
-    *"model_id revision dtype quantize max_total_tokens max_batch_size lora_adapters log_level http_processes".split(),
+    *"model_id revision dtype quantize max_total_tokens max_batch_size lora_adapters speculate".split(),
+    *"log_level http_processes".split(),
     *_SWITCHES,
     *(option.name for option in _LIMITS),
 )
@@ -25,6 +26,7 @@ _NAMED_LIKE_THEIR_VARIABLES = (
 _VARIABLES = {
     **{name: [name.upper()] for name in _NAMED_LIKE_THEIR_VARIABLES},
     "cache_dtype": ["KV_CACHE_DTYPE"],
+    "draft_model": ["DRAFT_MODEL_ID"],
     "tensor_parallel": ["NUM_SHARD"],
     "max_step_tokens": ["MAX_BATCH_PREFILL_TOKENS"],
     "cache_tokens": ["MAX_BATCH_TOTAL_TOKENS"],
@@ -34,7 +36,7 @@ _VARIABLES = {
 }
 # TGI's other flags. The first kind only tunes TGI; to ignore one of the second would change what clients get.
 _IGNORED = (
-    "sharded speculate waiting_served_ratio max_waiting_tokens cuda_graphs cuda_memory_fraction disable_custom_kernels "
+    "sharded waiting_served_ratio max_waiting_tokens cuda_graphs cuda_memory_fraction disable_custom_kernels "
     "shard_uds_path master_addr master_port prometheus_port otlp_endpoint otlp_service_name usage_stats env "
     "enable_prefill_logprobs watermark_gamma watermark_delta max_image_fetch_size"
 ).split()

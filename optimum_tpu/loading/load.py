@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -24,6 +25,10 @@ from optimum_tpu.checkpoint.quantized.settings import quantization_settings, wit
 from optimum_tpu.checkpoint.weights import Weights, tie_missing_head, tied_names, untie
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.speculation.draft_model import DraftModel
+from optimum_tpu.engine.speculation.drafter import Speculation
+from optimum_tpu.engine.speculation.lookup import Lookup
 from optimum_tpu.errors import CheckpointError, InvalidInputError, UnsupportedError
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
@@ -33,6 +38,7 @@ from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.tensors import dtype_name
 from optimum_tpu.loading import agreement
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
+from optimum_tpu.loading.drafting import check_vocabularies, options_of_draft
 from optimum_tpu.loading.embedding_table import read_embedding
 from optimum_tpu.loading.placement import RandomMatrices, Read, place_weights
 from optimum_tpu.loading.updates import Updater
@@ -53,6 +59,7 @@ class Loaded:
     config: Any
     generation_config: GenerationConfig
     dtype: torch.dtype
+    draft: "Loaded | None" = None  # the model that drafts for it
     commit: str | None = None  # of the config and the weights, if they came from the Hub
     source: Repository | None = None  # the checkpoint or the adapter that was asked for
 
@@ -95,10 +102,14 @@ class Loaded:
         return self.engine.executor.programs
 
     def warm_up(self) -> None:
+        if self.draft:
+            self.draft.warm_up()
         self.engine.warm_up()
 
     def close(self) -> None:
         self.engine.close()
+        if self.draft:
+            self.draft.close()
 
     def __str__(self) -> str:
         products = self.blueprint.parts.layers.find(Op.QUANTIZED_LINEAR)
@@ -200,6 +211,7 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     dtype = choose_dtype(config, options, runtime.platform)
     skeletons = Skeletons.of(repository, adapter, config, dtype)
     module = skeletons.running
+    draft = _load_draft(options, repository, config)
     expanded = expanded_names(module, options, skeletons.merge)
     predicted = predict_stored(module, stated_dtype(config), expanded)
     blueprint = _blueprint(module, runtime, options, stored=predicted)
@@ -229,8 +241,21 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     repository.save_ref()
     source.save_ref()
     read = partial(skeletons.merge.read, weights.read) if skeletons.merge else weights.read
-    loaded = _start(blueprint, skeletons.config, generation, dtype, read)
+    loaded = _start(blueprint, skeletons.config, generation, dtype, read, draft)
     return replace(loaded, commit=repository.commit, source=source)
+
+
+def _load_draft(options: LoadOptions, main: Repository | None, main_config: Any) -> Loaded | None:
+    """Loads the draft model, if there is one. It comes first, since the main model's cache takes all that is left."""
+    if not options.draft_model:
+        return None
+    if open_hosts(options.runtime):
+        raise UnsupportedError("draft_model (--draft-model-id) does not run on several hosts: speculate alone does")
+    source = Repository(os.fspath(options.draft_model), options_of_draft(options))
+    check_vocabularies(source.base, read_config(source.base), main, main_config)
+    draft = load_pretrained(source, source.options)
+    draft.engine.complete([Request([0], 1)])  # which makes its cache, and refuses a checkpoint with no head
+    return draft
 
 
 def _names_to_untie(weights: Weights) -> list[str]:
@@ -260,6 +285,7 @@ def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Load
     dtype = choose_dtype(config, options, runtime.platform)
     module = skeleton.from_config(config, dtype, options.trust_remote_code)
     stored = predict_stored(module, stated_dtype(config), expanded_names(module, options))
+    draft = _load_draft(options, None, config)
     blueprint = _blueprint(module, runtime, options, latents=latents, stored=stored)
     seed = int(torch.randint(2**31, ()))
     if hosts := open_hosts(options.runtime):
@@ -269,7 +295,7 @@ def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Load
         skeleton.initialize_vectors(module)
     deviation = getattr(config.get_text_config(), "initializer_range", None) or 0.02
     random = RandomMatrices(deviation, seed, stored)
-    return _start(blueprint, config, GenerationConfig.from_model_config(config), dtype, _reader(module), random)
+    return _start(blueprint, config, GenerationConfig.from_model_config(config), dtype, _reader(module), draft, random)
 
 
 def load_module(source: Any, options: LoadOptions) -> Loaded:
@@ -282,8 +308,9 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     config = copy.deepcopy(source.config)
     config.dtype = source.dtype
     dtype = choose_dtype(config, options, runtime.platform)
+    draft = _load_draft(options, None, config)
     blueprint = _blueprint(skeleton.from_module(source, dtype), runtime, options, edited=True)
-    loaded = _start(blueprint, config, source.generation_config, dtype, _reader(source))
+    loaded = _start(blueprint, config, source.generation_config, dtype, _reader(source), draft)
     if not config.name_or_path:
         return loaded
     revision = options.revision or getattr(config, "_commit_hash", None)
@@ -310,6 +337,7 @@ def _start(
     generation: GenerationConfig,
     dtype: torch.dtype,
     read: Read,
+    draft: Loaded | None,
     random: RandomMatrices | None = None,
 ) -> Loaded:
     """Places the weights and makes the engine. On a follower the program ends here, when the first host's does."""
@@ -331,4 +359,6 @@ def _start(
         programs = LeadingPrograms(runtime, stages, weights, hosts)
     engine = Engine(DeviceExecutor(programs))
     engine.adapter_slots = blueprint.adapters.slot_of if blueprint.adapters else {}
-    return Loaded(engine, blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype)
+    if max_drafts := engine.limits.max_drafts:
+        engine.speculation = Speculation(DraftModel(draft.engine) if draft else Lookup(), max_drafts)
+    return Loaded(engine, blueprint, copy.deepcopy(config), copy.deepcopy(generation), dtype, draft)

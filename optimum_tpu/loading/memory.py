@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from optimum_tpu.arithmetic import ceil_div, next_power_of_two, round_down
 from optimum_tpu.engine.limits import SLOTS_PER_SEQUENCE, Limits, Pace
+from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.graph.ops import Op
 from optimum_tpu.graph.passes import state
@@ -168,6 +169,7 @@ def choose_limits(parts: Parts, memory: Memory, runtime: Runtime, options: LoadO
         state_slots=slots,
         hidden_size=parts.head.inputs[0].shape[1],
         pace=_pace(parts, memory, runtime, batch_size),
+        max_drafts=min(options.max_drafts, MAX_DRAFTS),
     )
 
 

@@ -147,4 +147,6 @@ class _EngineCollector(Collector):
             "optimum_tpu_prefix_hit_tokens", "Prompt tokens found cached", stats.prefix_hit_tokens
         )
         yield CounterMetricFamily("optimum_tpu_preemptions", "Sequences put back for want of cache", stats.preemptions)
+        yield CounterMetricFamily("optimum_tpu_drafted_tokens", "Drafts that were verified", stats.drafted_tokens)
+        yield CounterMetricFamily("optimum_tpu_accepted_tokens", "Drafts that were accepted", stats.accepted_tokens)
         yield CounterMetricFamily("optimum_tpu_compilations", "Programs compiled or loaded", stats.compilations)

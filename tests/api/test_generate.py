@@ -93,6 +93,7 @@ IN_THEIR_LOOP = {
 FOR_ONE_ROW = {
     "guidance": {"guidance_scale": 2.0},
     "prompt lookup": {"prompt_lookup_num_tokens": 3, "repetition_penalty": 0.2},
+    "seeded prompt lookup": {"prompt_lookup_num_tokens": 3, "do_sample": True},
     "an assistant": {"assistant_model": reference("llama", layers=1, seed=1)},
 }
 SAMPLED = {

@@ -36,6 +36,8 @@ GIVEN = {
     "max-batch-prefill-tokens": "11",
     "max-batch-total-tokens": "12",
     "max-batch-size": "13",
+    "speculate": "3",
+    "draft-model-id": "a/small",
     "graceful-termination-timeout": "14",
     "http-processes": "15",
     "client-timeout": "16",

@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from optimum_tpu import AutoModelForCausalLM
+from optimum_tpu.engine.limits import Pace
 from optimum_tpu.engine.request import Request, Sampling
+from optimum_tpu.engine.speculation.drafter import Speculation
 from optimum_tpu.kernels.attention import tpu as tpu_attention
 from optimum_tpu.kernels.attention import tpu_flat
 from tests.engine.running import engine_of, tokens_of
+from tests.engine.toy import Oracle
 from tests.models import logit_error, padded, prompts, reference
 from tests.training.loras import adapted
 
@@ -60,6 +63,20 @@ def test_sampled_rows_that_end_at_different_steps_of_one_launch(llama, launches)
     assert tokens_of(model, requests) == [greedy(llama, x.prompt, x.max_new_tokens) for x in requests]
     engine_of(model).close()
     assert repeats == [1, 5] and launches
+
+
+@pytest.mark.parametrize(("model_type", "devices"), [("llama", 1), ("gpt_oss", 2), ("qwen3_5_text", 1)])
+def test_steps_that_verify_drafts_across_the_end_of_a_page(model_type, devices, launches, monkeypatch):
+    """Two rows' drafts are more tokens than are written one by one."""
+    monkeypatch.setattr(Pace, "seconds", lambda *_: 1.0)
+    module, rows = reference(model_type), prompts(121, 3)
+    model = load(module, launches, tensor_parallel=devices, max_batch_size=20, max_step_tokens=64, speculate=9)
+    texts = {len(row): row + greedy(module, row, 16) for row in rows}
+    drafter = Oracle(lambda x, count: texts[len(x.request.prompt)][len(x.tokens) :][:count], {10, 129}.__contains__)
+    requests = [Request(row, 16, speculation=Speculation(drafter, 9)) for row in rows]
+    assert tokens_of(model, requests) == [texts[len(row)][len(row) :] for row in rows]
+    stats = engine_of(model).stats()
+    assert 10 < stats.accepted_tokens < stats.drafted_tokens and launches
 
 
 def test_a_large_step_of_decodes_and_prompts_and_then_a_cached_prefix(launches):

@@ -33,6 +33,13 @@ def test_the_sampler_on_every_generation(tpu):
     audit.sampler(Lowered, blueprint_for(LLAMA, tpu))
 
 
+@pytest.mark.parametrize("tpu", SLICES)
+def test_the_sampler_that_counts_drafts_on_every_generation(tpu):
+    blueprint = blueprint_for(LLAMA, tpu, speculate=4)
+    assert blueprint.limits.token_buckets == BUCKETS
+    assert Lowered(blueprint, "sample_after_drafts", blueprint.limits.row_bucket(5)).collectives().total() <= 2
+
+
 def test_every_program_that_a_server_warms_up():
     blueprint = blueprint_for(LLAMA, "v6e-4")
     for tokens in BUCKETS:
