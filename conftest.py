@@ -13,6 +13,7 @@ ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000  # at Python's 700, a twentieth of the 
 def pytest_addoption(parser):
     parser.addoption("--runtime", default="jax", choices=("jax", "torch_xla"))
     parser.addoption("--platform", default="cpu", choices=("cpu", "cuda", "tpu"))
+    parser.addoption("--soak", type=int, default=2, help="seeds of tests/server/test_combinations.py")
 
 
 def pytest_configure(config):
