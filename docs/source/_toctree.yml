@@ -26,6 +26,8 @@
       title: Point an agent at the server
     - local: howto/batch-jobs
       title: Run batch jobs
+    - local: howto/speculation
+      title: Speed up replies with speculation
     - local: howto/adapters
       title: Serve LoRA adapters
     - local: howto/training

@@ -10,6 +10,7 @@ import transformers
 from optimum_tpu import DeviceError
 from optimum_tpu.api.model import Model
 from optimum_tpu.cli import main
+from optimum_tpu.engine.limits import Pace
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.tools.bench import host, long
 from optimum_tpu.tools.bench.ceilings import Ceilings
@@ -60,6 +61,16 @@ def test_adapters_and_an_update_come_with_their_peers(monkeypatch, tmp_path):
     assert main(["bench", "--workloads", "adapters", "update", *arguments]) == 0
     results = json.loads((tmp_path / "bench.json").read_text())["results"][2:]
     assert [list(result["peers"]) for result in results] == [[], ["no adapters"], ["plain copy"]]
+
+
+@pytest.mark.long
+def test_speculation_comes_with_the_plain_rate_and_its_acceptance(chat_checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setattr(Pace, "seconds", lambda *_: 1.0)
+    arguments = ["--model-id", str(chat_checkpoint), "--num-shard", "1", "--output", str(tmp_path)]
+    assert main(["bench", "--workloads", "speculation", "drafts", *arguments]) == 0
+    step, *rates = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [list(result["peers"]) for result in (step, *rates)] == [["plain"]] * 7
+    assert [result["details"]["share of drafts accepted"] > 0 for result in rates[:4]] == [True, False] * 2
 
 
 @pytest.mark.long

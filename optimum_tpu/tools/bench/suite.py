@@ -8,7 +8,18 @@ from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.loading.blueprint import choose_dtype
 from optimum_tpu.runtimes import open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
-from optimum_tpu.tools.bench import batch, batch_memory, formats, host, loading, long, startup, stock_xla, training
+from optimum_tpu.tools.bench import (
+    batch,
+    batch_memory,
+    formats,
+    host,
+    loading,
+    long,
+    speculation,
+    startup,
+    stock_xla,
+    training,
+)
 from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
 from optimum_tpu.tools.bench.peer import Peer
@@ -56,6 +67,10 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
         yield from training.adapters(subject, rates, profiler)
     if "update" in workloads:
         yield training.update(subject)
+    if "speculation" in workloads:
+        yield from speculation.with_set_drafts(subject)
+    if "drafts" in workloads:
+        yield from speculation.on_real_text(subject)
     if "stock-xla" in workloads:
         yield from stock_xla.measure(runtime, dtype, subject.load_theirs, subject.load_ours)
     if "loading" in workloads:

@@ -13,6 +13,8 @@ WORKLOADS = (
     *FORMATS,
     "adapters",
     "update",
+    "speculation",
+    "drafts",
     "host",
     "stock-xla",
     "startup",
