@@ -14,6 +14,7 @@ from optimum_tpu.kernels.protocol import Platform
 
 CONTRACT = (((1,), (1,)), ((), ()))  # `[rows, in]` with `[out, in]`
 _FEW_ROWS = 32
+_PART = 512  # inputs
 _BLOCK = 2**21  # weights that a CPU widens at a time, so that they are still in its cache when they are multiplied
 
 
@@ -33,6 +34,8 @@ def linear(platform: Platform, x: Array, weight: Array, dtype: np.dtype) -> Arra
     if platform == "gpu" and len(rows) == 1 and weight.dtype == x.dtype:
         # On an H100 a multiply-and-sum reads the weight faster than any product does. On a CPU it is slower.
         out = (weight.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1).astype(dtype)
+    elif platform == "gpu" and _is_thin(rows, weight):
+        out = _in_parts(rows, weight).astype(dtype)
     elif platform != "cpu":
         out = lax.dot_general(rows, weight.astype(x.dtype), CONTRACT, precision(x), dtype)
     elif weight.dtype != x.dtype:
@@ -43,6 +46,20 @@ def linear(platform: Platform, x: Array, weight: Array, dtype: np.dtype) -> Arra
         padded = jnp.pad(rows, ((0, max(0, 2 - len(rows))), (0, 0)))
         out = lax.dot_general(padded, weight, CONTRACT, None, jnp.float32)[: len(rows)].astype(dtype)
     return out.reshape(*x.shape[:-1], -1)
+
+
+def _is_thin(rows: Array, weight: Array) -> bool:
+    """Tells whether a product is a few long sums, as an adapter's first is. cuBLAS leaves most of a GPU idle on it."""
+    outputs, inputs = weight.shape
+    has_few_results = len(rows) <= 256 and outputs <= 512
+    return has_few_results and inputs >= 4 * _PART and inputs % _PART == 0 and weight.dtype == rows.dtype
+
+
+def _in_parts(rows: Array, weight: Array) -> Array:
+    """Computes the parts of each sum side by side, and adds them up in float32."""
+    rows, weight = (x.reshape(len(x), -1, _PART) for x in (rows, weight))
+    parts = jnp.einsum("rpi,opi->pro", rows, weight, precision=precision(rows), preferred_element_type=jnp.float32)
+    return parts.sum(0)
 
 
 def _float32(rows: Array, weight: Array) -> Array:

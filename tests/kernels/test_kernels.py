@@ -155,10 +155,11 @@ def test_experts_multiply_only_the_rows_routed_to_them(platform, tokens, monkeyp
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 @pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_product_sums_in_float32_in_every_platforms_form(platform, rows, dtype):
+@pytest.mark.parametrize("inputs", [384, 2048])  # a GPU splits the longer sums
+def test_a_product_sums_in_float32_in_every_platforms_form(platform, rows, dtype, inputs):
     platform_or_skip(platform)
     random = np.random.default_rng(0)
-    x, weight = random.integers(0, 100, (1, rows, 384)), random.integers(0, 100, (24, 384))
+    x, weight = random.integers(0, 100, (1, rows, inputs)), random.integers(0, 100, (24, inputs))
     ours = products.linear(platform, jnp.asarray(x, dtype), jnp.asarray(weight, dtype), jnp.float32)
     np.testing.assert_array_equal(ours, x @ weight.T)
 

@@ -101,6 +101,8 @@ class JaxRuntime:
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"  # small kernels that are independent overlap
         # That pass counts a write in place as a second array, and warns that a large cache would not fit.
         options["xla_disable_hlo_passes"] = "rematerialization"
+        # Products that can share an array already do. XLA would join the others' weights anew at every step.
+        options["xla_gpu_dot_merger_threshold_mb"] = 0
         products = graph.find(Op.LINEAR, Op.QUANTIZED_LINEAR)
         if not (autotune and any(_gains_from_tuning(product, self.target) for product in products)):
             options["xla_gpu_autotune_level"] = 0
