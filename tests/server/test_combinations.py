@@ -138,9 +138,11 @@ def test_each_reply_equals_its_solo_run_and_nothing_leaks(seed, tmp_path, chat_c
 
     with model, in_background(Settings(port=0, skip_warmup=True), model, "tiny") as url:
         client = Client(url)
-        ways = [(rng.random() < 0.5, rng.random() < 0.1) for _ in calls]
-        with ThreadPoolExecutor(rng.choice([2, 4, 12])) as pool:
-            replies = list(pool.map(in_the_crowd, calls, *zip(*ways)))
+        replies = []
+        for crowd, part in zip((12, 2, 4, 12, 2), range(0, REQUESTS, REQUESTS // 5)):  # 12 leave no room for drafts
+            ways = [(x, rng.random() < 0.5, rng.random() < 0.1) for x in calls[part : part + REQUESTS // 5]]
+            with ThreadPoolExecutor(crowd) as pool:
+                replies += pool.map(in_the_crowd, *zip(*ways))
         wait_for(lambda: not (stats := engine.stats()).running and not stats.waiting)
         metrics = client.metrics()
         assert 0 < metrics["optimum_tpu_accepted_tokens_total"] < metrics["optimum_tpu_drafted_tokens_total"]
