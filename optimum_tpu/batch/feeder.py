@@ -1,14 +1,16 @@
 """Turns records into tasks ahead of the engine. One thread reads rows and writes prompts, and another encodes them.
 
-To encode a prompt takes longer than an accelerator needs to run it. So the second thread takes all the prompts that
-are waiting, and the tokenizer spreads them over the cores.
+To encode a prompt takes longer than an accelerator needs to run it. So the second thread gathers many prompts, and the
+tokenizer spreads them over the cores. To wake those for a few would cost the engine's thread more than it saves.
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from optimum_tpu.batch.fields import UnusedFields
 from optimum_tpu.batch.outcomes import Outcome
@@ -21,6 +23,7 @@ from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
 
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 _ROWS_ENCODED_AT_ONCE = 64
+_GATHERING_SECONDS = 0.1  # at most, since the next row may not come until this one has ended
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Feeder:
         self._unused = unused
         self._deliver = deliver
         self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * model.limits.max_batch_size)
+        self._rows_at_once = min(_ROWS_ENCODED_AT_ONCE, model.limits.max_batch_size)
         self._waiting: SimpleQueue[_RowRead | RowRefused | InputEnded] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -119,10 +123,17 @@ class Feeder:
     def _encode_all(self) -> None:
         try:
             while not self._closed:
-                count = min(max(1, self._waiting.qsize()), _ROWS_ENCODED_AT_ONCE)
-                self._encode([self._waiting.get() for _ in range(count)])
+                self._encode(self._gather())
         except BaseException as error:
             self._deliver(InputEnded(error))
+
+    def _gather(self) -> list[_RowRead | RowRefused | InputEnded]:
+        messages = [self._waiting.get()]
+        deadline = time.monotonic() + _GATHERING_SECONDS
+        with suppress(Empty):
+            while len(messages) < self._rows_at_once and not isinstance(messages[-1], InputEnded):
+                messages.append(self._waiting.get(timeout=max(0, deadline - time.monotonic())))
+        return messages
 
     def _encode(self, messages: list[_RowRead | RowRefused | InputEnded]) -> None:
         texts = [text for message in messages if isinstance(message, _RowRead) for text in message.task.texts]

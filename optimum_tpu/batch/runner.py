@@ -15,7 +15,6 @@ from optimum_tpu.batch.settings import Settings
 from optimum_tpu.batch.tasks import Task
 from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.sequence import Sequence
-from optimum_tpu.engine.switching import quick_switches
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, InvalidInputError
 from optimum_tpu.text.model import TextModel
@@ -52,10 +51,9 @@ class Runner:
         """Yields an outcome for each (position, record) as it finishes. Closing it cancels the rows under way."""
         self._feeder.start(records)
         try:
-            with quick_switches():
-                for outcome in self._collect():
-                    self._feeder.make_room()
-                    yield outcome
+            for outcome in self._collect():
+                self._feeder.make_room()
+                yield outcome
         finally:
             with self._lock:
                 self._closed = True

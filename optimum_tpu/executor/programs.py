@@ -19,6 +19,7 @@ from optimum_tpu.progress import wait_with_progress
 from optimum_tpu.runtimes.protocol import Array, Program, Runtime
 
 Key = tuple[str, int]  # a stage and its bucket
+_LARGEST_COMPARED_BYTES = 2**16  # larger uploads are page tables and masks, which seldom repeat
 logger = logging.getLogger(__name__)
 
 
@@ -98,7 +99,9 @@ class Programs:
     def _holds(self, name: str, value: np.ndarray) -> bool:
         """Tells whether the array is still an upload of this value. An upload costs the host more than a launch."""
         last = self._uploads.get(name)
-        return last is not None and last.array is self.arrays.get(name) and np.array_equal(last.value, value)
+        if last is None or value.nbytes > _LARGEST_COMPARED_BYTES:
+            return False
+        return last.array is self.arrays.get(name) and np.array_equal(last.value, value)
 
     def take(self, name: str) -> Array:
         """Starts to copy an array to the host, and keeps no reference to it."""

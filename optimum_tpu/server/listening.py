@@ -9,7 +9,6 @@ from typing import Any
 
 import uvicorn
 
-from optimum_tpu.engine.switching import SWITCH_SECONDS
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.app import create_app
 from optimum_tpu.server.connections import Connection
@@ -19,6 +18,9 @@ from optimum_tpu.server.settings import Settings
 _KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancers keep a connection, or they would send on a closed one
 _PENDING_CONNECTIONS = 2048
 _LAST_WORDS_SECONDS = 1  # after the grace period, for the errors to be sent
+# The engine gives up the interpreter lock for each launch, and the event loop for each read and write. By default a
+# busy thread would keep it for 5 ms each time.
+_SWITCH_SECONDS = 0.0005
 
 
 def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
@@ -87,4 +89,4 @@ def tune_interpreter() -> None:
     # What exists now is hidden from the collector, or all streams would pause while it walks the frameworks' objects.
     gc.collect()
     gc.freeze()
-    sys.setswitchinterval(SWITCH_SECONDS)  # the event loop needs that too, after each read and write
+    sys.setswitchinterval(_SWITCH_SECONDS)

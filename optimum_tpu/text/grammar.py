@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from optimum_tpu.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 _MAX_ERROR_CHARACTERS = 400
 _FEWEST_IN_PARALLEL = 4  # for fewer, to wake the threads takes longer than the masks do
+_MOST_THREADS = 4  # with 16, a step's masks take twice as long
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Grammar:
 
     @staticmethod
     def prepare_all(grammars: Sequence["Grammar"]) -> None:
-        """Computes their next masks on all the cores, and gives up the interpreter lock only once for that."""
+        """Computes their next masks on several cores, and gives up the interpreter lock only once for that."""
         stale = [grammar for grammar in grammars if grammar._has_advanced and not grammar._matcher.is_error()]
         if len(stale) < _FEWEST_IN_PARALLEL:
             return
@@ -131,7 +133,7 @@ def _next_mask(matcher: LLMatcher, like: np.ndarray) -> np.ndarray:
 
 @cache
 def _executor() -> LLExecutor:
-    return LLExecutor()
+    return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
 
 
 def _definition(tokenizer: Tokenizer) -> str:
