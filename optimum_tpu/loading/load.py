@@ -337,7 +337,7 @@ def _start(
     generation: GenerationConfig,
     dtype: torch.dtype,
     read: Read,
-    draft: Loaded | None,
+    draft: Loaded | None = None,
     random: RandomMatrices | None = None,
 ) -> Loaded:
     """Places the weights and makes the engine. On a follower the program ends here, when the first host's does."""
