@@ -5,7 +5,7 @@ from typing import Any
 from optimum_tpu.engine.speculation.draft_model import DraftModel
 from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS, Speculation
 from optimum_tpu.engine.speculation.lookup import Lookup
-from optimum_tpu.loading.load import Loaded
+from optimum_tpu.loading.loaded import Loaded
 
 # With one of these, transformers drafts in another way, or lets the assistant change the reply.
 _OTHER_METHODS = ("speculation_type", "use_mtp", "assistant_ensemble_weight")

@@ -14,7 +14,7 @@ from optimum_tpu.checkpoint.lora.wrapped import tensors_for, unwrapped, without_
 from optimum_tpu.checkpoint.tensors import HeldTensors, Tensors
 from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
-from optimum_tpu.loading.load import Loaded
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.loading.updates import IncompatibleKeys
 from optimum_tpu.options import BASE_ADAPTER, HUB_OPTIONS
 

@@ -22,7 +22,7 @@ from optimum_tpu.api.changing import ChangingMixin
 from optimum_tpu.api.lookahead import Lookahead
 from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
-from optimum_tpu.loading.load import Loaded
+from optimum_tpu.loading.loaded import Loaded
 
 logger = logging.getLogger(__name__)
 # What the installed transformers calls the cache. Callers may use either name.

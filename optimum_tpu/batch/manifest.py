@@ -16,7 +16,7 @@ from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
 from optimum_tpu.checkpoint.sentence_files import read_recipe
 from optimum_tpu.errors import CheckpointError, InvalidInputError
 from optimum_tpu.loading.adapters import repository_of
-from optimum_tpu.loading.load import find_base
+from optimum_tpu.loading.description import find_base
 from optimum_tpu.options import LoadOptions
 
 _VERSION = 2  # of this file, its fingerprints, the numbering of rows and the names of parts

@@ -3,203 +3,48 @@
 import copy
 import logging
 import os
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
-from transformers.dynamic_module_utils import get_cached_module_file
+from transformers import GenerationConfig
 
 from optimum_tpu.checkpoint.cache_scales import CacheScales
-from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.files import TensorFiles
-from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
-from optimum_tpu.checkpoint.lora.adapter import Adapter
-from optimum_tpu.checkpoint.lora.merging import Merge, with_vocabulary_of
+from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.checkpoint.lora.wrapped import unwrapped
-from optimum_tpu.checkpoint.quantized.methods import check_method, scheme_of
+from optimum_tpu.checkpoint.quantized.methods import check_method
 from optimum_tpu.checkpoint.quantized.prediction import predict_stored
-from optimum_tpu.checkpoint.quantized.settings import quantization_settings, with_own_file
 from optimum_tpu.checkpoint.weights import Weights, tie_missing_head, tied_names, untie
 from optimum_tpu.engine.engine import Engine
-from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.speculation.draft_model import DraftModel
 from optimum_tpu.engine.speculation.drafter import Speculation
 from optimum_tpu.engine.speculation.lookup import Lookup
-from optimum_tpu.errors import CheckpointError, InvalidInputError, UnsupportedError
+from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.following import LeadingPrograms, follow
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.graph.capture import skeleton
-from optimum_tpu.graph.ops import Op
-from optimum_tpu.graph.tensors import dtype_name
 from optimum_tpu.loading import agreement
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
+from optimum_tpu.loading.description import (
+    Skeletons,
+    expanded_names,
+    find_base,
+    read_config,
+    read_generation_config,
+    with_quantization,
+)
 from optimum_tpu.loading.drafting import check_vocabularies, options_of_draft
-from optimum_tpu.loading.embedding_table import read_embedding
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.loading.placement import RandomMatrices, Read, place_weights
-from optimum_tpu.loading.updates import Updater
-from optimum_tpu.loading.verdicts import Verdict
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_hosts, open_runtime
 from optimum_tpu.runtimes.protocol import Runtime
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A model on its devices."""
-
-    engine: Engine
-    blueprint: Blueprint
-    config: Any
-    generation_config: GenerationConfig
-    dtype: torch.dtype
-    draft: "Loaded | None" = None  # the model that drafts for it
-    commit: str | None = None  # of the config and the weights, if they came from the Hub
-    source: Repository | None = None  # the checkpoint or the adapter that was asked for
-
-    @property
-    def limits(self) -> Limits:
-        return self.engine.limits
-
-    @property
-    def runtime(self) -> Runtime:
-        return self.blueprint.runtime
-
-    @property
-    def verdicts(self) -> tuple[Verdict, ...]:
-        """What the check at load found for each tuned kernel."""
-        return self.blueprint.verdicts
-
-    @property
-    def parameter_count(self) -> int:
-        return self.blueprint.parts.parameter_count
-
-    @property
-    def weight_bytes(self) -> int:
-        """The size of the weights on all devices together."""
-        return self.blueprint.parts.weight_bytes * self.runtime.devices
-
-    @property
-    def adapter_names(self) -> tuple[str, ...]:
-        return tuple(self.engine.adapter_slots)
-
-    @cached_property
-    def updater(self) -> Updater:
-        return Updater(self.blueprint, self.engine, self._programs)
-
-    def input_embedding(self) -> torch.nn.Embedding:
-        return read_embedding(self.blueprint.forms.module, self.engine, self._programs)
-
-    @property
-    def _programs(self) -> Programs:
-        assert isinstance(self.engine.executor, DeviceExecutor)
-        return self.engine.executor.programs
-
-    def warm_up(self) -> None:
-        if self.draft:
-            self.draft.warm_up()
-        self.engine.warm_up()
-
-    def close(self) -> None:
-        self.engine.close()
-        if self.draft:
-            self.draft.close()
-
-    def __str__(self) -> str:
-        products = self.blueprint.parts.layers.find(Op.QUANTIZED_LINEAR)
-        formats = " and ".join(sorted({str(node.settings.format) for node in products})) or dtype_name(self.dtype)
-        return f"{self.runtime.devices} × {self.runtime.device_kind} ({self.runtime.name}, {formats})"
-
-
-def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Repository, Adapter | None]:
-    """Finds where the config and the weights are: in `model_id`, or in the base model that its adapter names."""
-    repository = Repository.of(model_id, options)
-    if repository.adapter_settings is None:
-        return repository, None
-    adapter = Adapter.saved_in(repository)
-    if not adapter.settings.get("base_model_name_or_path"):
-        raise CheckpointError(f"{ADAPTER_CONFIG} of {repository.model_id} has no base_model_name_or_path")
-    return repository.base, adapter
-
-
-def read_config(repository: Repository, **overrides: Any) -> Any:
-    repository.find(CONFIG)  # transformers would not say why a download failed
-    with explained(repository.model_id, "config"):
-        config, unused = AutoConfig.from_pretrained(
-            repository.model_id,
-            trust_remote_code=repository.options.trust_remote_code,
-            return_unused_kwargs=True,
-            **repository.hub_keywords,
-            **overrides,
-        )
-    if unknown := [name for name in overrides if name in unused]:
-        raise InvalidInputError(f"`{unknown[0]}` is neither a load option nor a setting of {type(config).__name__}")
-    return config
-
-
-def with_quantization(config: Any, repository: Repository, options: LoadOptions) -> Any:
-    """Returns a config that says how the checkpoint is quantized. Raises unless that can be read as `options` ask."""
-    config = with_own_file(config, repository)
-    scheme_of(config)
-    check_method(config, options.quantize)
-    return config
-
-
-def expanded_names(module: Any, options: LoadOptions, merge: Merge | None = None) -> Collection[str]:
-    """Returns the weights that are to be held plain, however the checkpoint has them."""
-    if options.dequantize or quantization_settings(module.config).get("dequantize"):
-        return module.state_dict().keys()
-    return merge.changed_names if merge else ()
-
-
-def _read_generation_config(repository: Repository, config: Any) -> GenerationConfig:
-    with explained(repository.model_id, "generation config"):
-        settings = repository.json("generation_config.json")
-        return GenerationConfig.from_dict(settings) if settings else GenerationConfig.from_model_config(config)
-
-
-def _with_pinned_code(repository: Repository, config: Any) -> Any:
-    """Returns a config that finds its model's own code in the commit's folder. By name it would get the latest."""
-    reference = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
-    if not reference or not repository.options.trust_remote_code or repository.is_local:
-        return config
-    if "--" in reference or config.name_or_path != repository.model_id:  # the code is in another repository
-        return config
-    keywords = {name: value for name, value in repository.hub_keywords.items() if name != "subfolder"}
-    get_cached_module_file(repository.model_id, f"{reference.partition('.')[0]}.py", **keywords)
-    config = copy.deepcopy(config)
-    config.name_or_path = str(repository.folder)
-    return config
-
-
-@dataclass(frozen=True)
-class Skeletons:
-    """A checkpoint's module as its files have it, and as it runs. The two differ if an adapter is merged."""
-
-    saved: Any
-    running: Any
-    config: Any  # of the one that runs
-    merge: Merge | None
-
-    @classmethod
-    def of(cls, repository: Repository, adapter: Adapter | None, config: Any, dtype: torch.dtype) -> "Skeletons":
-        def build(config: Any) -> Any:
-            with explained(repository.model_id, "architecture"):
-                config = _with_pinned_code(repository, config)
-                return skeleton.from_config(config, dtype, repository.options.trust_remote_code)
-
-        saved = build(config)
-        if adapter is None:
-            return cls(saved, saved, config, None)
-        config = with_vocabulary_of(adapter, saved, config)
-        running = build(config)
-        return cls(saved, running, config, Merge(adapter, running))
 
 
 def load_pretrained(model_id: str | Repository, options: LoadOptions, config: Any = None, **overrides: Any) -> Loaded:
@@ -216,7 +61,7 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     predicted = predict_stored(module, stated_dtype(config), expanded)
     blueprint = _blueprint(module, runtime, options, stored=predicted)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
-    generation = _read_generation_config(repository, config)
+    generation = read_generation_config(repository, config)
 
     files = TensorFiles(repository)
     needed = blueprint.parts.tensors.keys()

@@ -7,7 +7,8 @@ from typing import Self
 
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.checkpoint.sentence_files import EmbeddingRecipe, read_recipe
-from optimum_tpu.loading.load import Loaded, load_pretrained
+from optimum_tpu.loading.load import load_pretrained
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.chat.prompt import check_can_chat
 from optimum_tpu.text.requests import RequestMaker

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from optimum_tpu.checkpoint.failures import explained
 from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.errors import CheckpointError, InvalidInputError
-from optimum_tpu.loading.load import find_base, read_config
+from optimum_tpu.loading.description import find_base, read_config
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.escaping import RenderedText
 

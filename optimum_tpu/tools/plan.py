@@ -11,7 +11,7 @@ from optimum_tpu.checkpoint.quantized.prediction import predict_stored
 from optimum_tpu.errors import CheckpointError, DeviceError, InvalidInputError, UnsupportedError
 from optimum_tpu.graph.formats import Format
 from optimum_tpu.graph.passes.rounding import ROUNDINGS
-from optimum_tpu.loading import load
+from optimum_tpu.loading import description
 from optimum_tpu.loading.blueprint import Blueprint, choose_context, choose_dtype, stated_dtype
 from optimum_tpu.loading.memory import gibibytes, room_for_pages
 from optimum_tpu.options import LoadOptions
@@ -66,13 +66,15 @@ class Planner:
     def __init__(self, model_id: str, options: LoadOptions) -> None:
         if options.runtime == "torch_xla":
             raise UnsupportedError("only the JAX runtime plans for an absent TPU: leave `runtime` out")
-        self._repository, adapter = load.find_base(model_id, options)
-        self._config = load.with_quantization(load.read_config(self._repository), self._repository, options)
+        self._repository, adapter = description.find_base(model_id, options)
+        self._config = description.with_quantization(
+            description.read_config(self._repository), self._repository, options
+        )
         dtype = choose_dtype(self._config, options, "tpu")
-        skeletons = load.Skeletons.of(self._repository, adapter, self._config, dtype)
+        skeletons = description.Skeletons.of(self._repository, adapter, self._config, dtype)
         self._module = skeletons.running
         self._saved = predict_stored(self._module, stated_dtype(self._config))
-        expanded = load.expanded_names(self._module, options, skeletons.merge)
+        expanded = description.expanded_names(self._module, options, skeletons.merge)
         self._stored = {name: stored for name, stored in self._saved.items() if name not in expanded}
         self._contexts = {options.max_total_tokens: choose_context(self._module, options)}  # by the length asked for
         self._blueprints: dict[Choice, Blueprint] = {}

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from optimum_tpu.loading.load import Loaded
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.server.launch import in_background
 from optimum_tpu.server.listening import tune_interpreter
 from optimum_tpu.server.settings import Settings, default_http_processes

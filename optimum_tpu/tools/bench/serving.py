@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from optimum_tpu.engine.request import Update
 from optimum_tpu.engine.waiting import next_item
-from optimum_tpu.loading.load import Loaded
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.server.launch import in_background
 from optimum_tpu.server.listening import tune_interpreter
 from optimum_tpu.server.settings import Settings, default_http_processes

@@ -12,7 +12,7 @@ import transformers
 
 from optimum_tpu.api.model import Model
 from optimum_tpu.errors import UnsupportedError
-from optimum_tpu.loading import load
+from optimum_tpu.loading import description, load
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.tokenizer import Tokenizer
 from optimum_tpu.tools.bench.checkpoints import made_up_tokenizer, write_checkpoint
@@ -38,8 +38,8 @@ class Subject:
     def config(self) -> Any:
         if self.is_shape:
             return shape_config(self.name, **self.overrides)
-        repository, _ = load.find_base(self.name, self.options)
-        return load.read_config(repository)
+        repository, _ = description.find_base(self.name, self.options)
+        return description.read_config(repository)
 
     def load_ours(self, latents: bool = True, **changed_options: Any) -> Model:
         options = replace(self.options, **changed_options)
