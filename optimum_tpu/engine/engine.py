@@ -1,11 +1,10 @@
-"""The step loop. It runs on a thread of its own, so callers share one batch and Ctrl-C never lands inside a step."""
+"""Takes requests from any thread to one of its own, so callers share a batch and Ctrl-C never lands inside a step."""
 
 import atexit
-import logging
 import threading
 import time
 from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -13,21 +12,17 @@ from queue import SimpleQueue
 from optimum_tpu.engine import warm_up
 from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.engine.pause import Pause
-from optimum_tpu.engine.request import NO_TOKEN, Constraint, Finish, Listener, NoTokenError, Request, Update
+from optimum_tpu.engine.request import Listener, Request, Update
+from optimum_tpu.engine.runner import StepListener, StepRunner
 from optimum_tpu.engine.scheduler import Scheduler
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.speculation.drafter import Speculation
-from optimum_tpu.engine.step import Chunk, Executor, Masks, Step, StepResult
+from optimum_tpu.engine.step import Executor
 from optimum_tpu.engine.waiting import next_item
 from optimum_tpu.errors import DeviceError, first_line
 from optimum_tpu.forks import refuse_a_fork
 
-logger = logging.getLogger(__name__)
 _LINGER_SECONDS = 0.05  # a caller's own decode loop is back sooner, and need not start a thread for each token
-_NO_TOKEN_MESSAGE = (
-    "no token can be chosen: "
-    "the logits are not finite (float16 can overflow: try bfloat16), or every token is ruled out"
-)
 
 
 @dataclass(frozen=True)
@@ -41,23 +36,6 @@ class Stats:
     compilations: int
     drafted_tokens: int
     accepted_tokens: int  # of those
-
-
-@dataclass(frozen=True)
-class StepReport:
-    sequences: int
-    tokens: int  # without drafts, and so more than `sequences` only if the step had prefill
-    repeats: int
-    seconds: float  # of all the repeats
-
-
-@dataclass(frozen=True)
-class _RunningStep:
-    """A step that the devices are working on."""
-
-    step: Step
-    wait: Callable[[], StepResult]
-    started: float
 
 
 def _explained(error: Exception) -> Exception:
@@ -76,23 +54,15 @@ def _is_another_choice(request: Request, other: Request) -> bool:
     )
 
 
-def _prepare_together(constraints: Iterable[Constraint | None]) -> None:
-    by_class: defaultdict[type, list[Constraint | None]] = defaultdict(list)
-    for constraint in constraints:
-        by_class[type(constraint)].append(constraint)
-    for kind, alike in by_class.items():
-        if prepare_all := getattr(kind, "prepare_all", None):
-            prepare_all(alike)
-
-
 class Engine:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.limits = executor.limits
-        self.on_step: Callable[[StepReport], None] | None = None
+        self.on_step: StepListener | None = None
         self.adapter_slots: dict[str, int] = {}  # by name. Once requests may come, only a `change` replaces it.
         self.speculation: Speculation | None = None  # for the requests that bring none
-        self._scheduler = Scheduler(self.limits)  # belongs to the loop's thread
+        self._scheduler = Scheduler(self.limits)  # belongs to the engine's thread, as does the runner
+        self._runner = StepRunner(self._scheduler, executor)
         self._lock = threading.Lock()  # guards the four below
         self._arrivals: deque[Sequence | Pause] = deque()
         self._cancellations: deque[Sequence] = deque()
@@ -100,7 +70,6 @@ class Engine:
         self._closed = False
         self._has_news = threading.Condition(self._lock)  # of an arrival, or of closing
         self._heartbeat = 0.0
-        self._last_step_ended = 0.0
 
     def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
         """Queues all the requests, or raises and queues none. Returns a handle for each, to cancel it by.
@@ -236,24 +205,21 @@ class Engine:
         self.executor.close()
 
     def _run(self) -> None:
-        running = None
-        while self._accept_requests(busy=running is not None):
+        while self._accept_requests():
             try:
                 if self._closed:
-                    running = None
-                    self._fail_all(DeviceError("the model was closed"))
+                    self._runner.fail_all(DeviceError("the model was closed"))
                 else:
-                    running = self._step(running)
+                    self._runner.step(self.on_step)
             except Exception as error:
-                running = None
                 self.executor.reset()  # a step that failed may have taken the donated cache with it
-                self._fail_all(_explained(error))
+                self._runner.fail_all(_explained(error))
 
-    def _accept_requests(self, busy: bool) -> bool:
+    def _accept_requests(self) -> bool:
         """Hands new and cancelled requests to the scheduler. Returns False, and retires the thread, when idle."""
         self._heartbeat = time.monotonic()
         with self._lock:
-            is_idle = not (busy or self._scheduler.running or self._scheduler.waiting)
+            is_idle = self._runner.is_idle
             if is_idle:
                 self._has_news.wait_for(lambda: self._arrivals or self._closed, _LINGER_SECONDS)
                 if not self._arrivals:
@@ -270,7 +236,7 @@ class Engine:
             elif not arrival.ended:  # it may have been cancelled behind a pause
                 self._schedule(arrival)
         for sequence in cancelled:
-            self._end(sequence, "cancelled")
+            self._runner.end(sequence, "cancelled")
         return True
 
     def _take_arrivals(self, is_idle: bool) -> list[Sequence | Pause]:
@@ -290,121 +256,7 @@ class Engine:
             if request.embeddings or request.hidden_states:
                 self.executor.prepare(request)
         except Exception as error:  # inside a step, it would fail the others too
-            return self._end(sequence, "error", error)
+            return self._runner.end(sequence, "error", error)
         if request.can_be_drafted:
             sequence.speculation = request.speculation or self.speculation
         self._scheduler.add(sequence)
-
-    def _step(self, previous: _RunningStep | None) -> _RunningStep | None:
-        """Starts the next step before it reads the last one, so the devices never wait for the host.
-
-        A constraint must know every earlier token, so in a step that has one only the layers start ahead. Around
-        drafts, nothing does.
-        """
-        started = time.monotonic()
-        running = None
-        if step := self._scheduler.schedule():
-            self.executor.forward(step)
-            constrained = [x for x in step.draws if x.sequence.request.constraint and x.sequence not in step.drafts]
-            if constrained and previous:
-                self._finish_step(previous)
-                previous = None
-            masks = {**self._masks(constrained), **step.masks_along_drafts}
-            running = _RunningStep(step, self.executor.sample(step, masks), started)
-        if previous:
-            self._finish_step(previous)
-        if running and self._scheduler.must_be_read(running.step):
-            self._finish_step(running)
-            return None
-        return running
-
-    def _masks(self, draws: list[Chunk]) -> Masks:
-        _prepare_together(draw.sequence.request.constraint for draw in draws if not draw.sequence.ended)
-        masks = {}
-        for draw in draws:
-            sequence = draw.sequence
-            constraint = sequence.request.constraint
-            try:
-                if constraint and not sequence.ended and (mask := constraint.allowed()) is not None:
-                    masks[draw] = mask
-            except Exception as error:  # one request's grammar must not fail the others
-                self._end(sequence, "error", error)
-        return masks
-
-    def _finish_step(self, running: _RunningStep) -> None:
-        """Waits for a step's result, and passes it on to the listeners."""
-        step = running.step
-        result = running.wait()
-        started = max(running.started, self._last_step_ended)
-        self._last_step_ended = time.monotonic()
-        for sequence, logprobs in result.prompt_logprobs.items():
-            sequence.prompt_logprobs += logprobs
-            sequence.unscored = sequence.unscored[len(logprobs) :]
-        for sequence, logits in result.logits.items():
-            sequence.logits += logits
-            sequence.unscored = sequence.unscored[len(logits) :]
-        for sequence, states in result.hidden_states.items():
-            assert sequence.hidden
-            sequence.hidden.add(states)
-        for sequence, tokens in self._scheduler.settle(step, result.tokens):
-            self._add_tokens(sequence, tokens, result)
-        for sequence, _, _, is_last in step.chunks:
-            if is_last and not sequence.request.max_new_tokens:
-                self._end(sequence, "length")
-        if self.on_step:
-            tokens_run = len(step.chunks) if step.drafts else step.tokens
-            self.on_step(StepReport(len(step.chunks), tokens_run, step.repeats, self._last_step_ended - started))
-
-    def _add_tokens(self, sequence: Sequence, tokens: list[int], result: StepResult) -> None:
-        """Passes on what a step drew for the sequence, up to the token that ends it."""
-        finish: Finish | None = None
-        room = sequence.max_length - len(sequence.tokens)
-        if len(tokens) >= room:
-            tokens = tokens[:room]
-            finish = "length"
-        if not sequence.final_tokens.isdisjoint(tokens):
-            final = next(index for index, token in enumerate(tokens) if token in sequence.final_tokens)
-            if tokens[final] == NO_TOKEN:
-                if final:
-                    self._add_tokens(sequence, tokens[:final], result)
-                return self._end(sequence, "error", NoTokenError(_NO_TOKEN_MESSAGE))
-            tokens = tokens[: final + 1]
-            finish = "eos"
-        sequence.tokens.extend(tokens)
-        if (constraint := sequence.request.constraint) and not finish:
-            try:
-                for token in tokens:
-                    constraint.advance(token)
-            except Exception as error:
-                return self._end(sequence, "error", error)
-        logprobs = result.logprobs.get(sequence, ())[: len(tokens)]
-        tops = result.tops.get(sequence, ())[: len(tokens)]
-        self._send(sequence, Update(sequence.index, tokens, logprobs, tops, finish))
-
-    def _end(self, sequence: Sequence, finish: Finish, error: Exception | None = None) -> None:
-        self._send(sequence, Update(sequence.index, finish=finish, error=error))
-
-    def _send(self, sequence: Sequence, update: Update) -> None:
-        """Calls the sequence's listener. An update with `finish` ends the sequence, and later calls do nothing."""
-        if sequence.ended:
-            return
-        if update.finish:
-            sequence.ended = True
-            self._scheduler.remove(sequence)
-        update.prompt, update.logits = sequence.take_scores()
-        update.hidden_states = sequence.take_hidden_states()
-        update.queued_seconds = sequence.queued_seconds or 0
-        update.cached_tokens = sequence.cached_tokens
-        try:
-            sequence.listener(update)
-        except Exception:
-            logger.exception("A listener failed, so its request is cancelled")
-            self.cancel([sequence])
-
-    def _fail_all(self, error: Exception) -> None:
-        failed = [*self._scheduler.running, *self._scheduler.waiting]
-        for sequence in failed:
-            self._scheduler.remove(sequence)
-        self._scheduler.cache.forget_all()
-        for sequence in failed:
-            self._end(sequence, "error", error)

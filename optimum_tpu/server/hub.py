@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from optimum_tpu.engine.engine import Engine, StepReport
+from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Listener, Request, Update
+from optimum_tpu.engine.runner import StepReport
 from optimum_tpu.errors import DeviceError
 from optimum_tpu.server.metrics import Metrics, RequestEvent
 from optimum_tpu.text.stream import REQUEST_ERRORS

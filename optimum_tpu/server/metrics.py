@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from optimum_tpu.engine.engine import Engine, StepReport
+from optimum_tpu.engine.engine import Engine
+from optimum_tpu.engine.runner import StepReport
 
 _SECOND_BUCKETS = [round(0.0001 * 1.5**power, 6) for power in range(1, 41)]
 _TOKEN_BUCKETS = [2**power for power in range(21)]

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from optimum_tpu.engine.engine import Engine, StepReport
+from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
 from optimum_tpu.engine.request import Request, Sampling
+from optimum_tpu.engine.runner import StepReport
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.tools.bench.request_sets import MODEL_CARD_SAMPLING
 from optimum_tpu.tools.bench.results import Result
