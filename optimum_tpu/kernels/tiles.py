@@ -8,6 +8,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.graph.batch import Batch
 
+_DRAFTS_SPAN = 16  # holds a token and all its drafts
+
 
 def running_sum(x: Array) -> Array:
     """Sums a short vector as one small kernel, where `cumsum` takes several."""
@@ -46,6 +48,8 @@ def map_tiles(
         return compute(*(x[None] for x in inputs), batch.positions[None], batch.table)[0]
     group = min(group, len(batch.lengths))
     span = min(span, tokens)
+    if tokens <= len(batch.lengths):  # such a step may verify drafts, and each sequence pays for a whole tile
+        span = min(span, _DRAFTS_SPAN)
     inputs = [jnp.pad(x, [(0, span)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
 
     def decode(i: Array, out: Array) -> Array:

@@ -120,14 +120,16 @@ def test_gpu_kernels_reach_all_of_a_large_array_of_bytes(gibibytes, offsets, run
 
 
 @pytest.mark.parametrize("write", [writes.write_by_token, writes.write_by_page])
-@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5), (128, 50)])
+@pytest.mark.parametrize(
+    ("tokens", "sequences"), [(1, 1), (4, 1), (16, 3), (32, 1), (32, 2), (64, 5), (128, 4), (128, 50)]
+)
 def test_a_write_changes_its_tokens_places_and_no_others(write, tokens, sequences):
     random, page_size = np.random.default_rng(0), 8
     for _ in range(20):
         count = random.integers(1, sequences + 1)
         sizes = np.where(random.random(count) < 0.5, 1, random.integers(1, tokens // count + 1, count))
         spans = [(start, start + size) for start, size in zip(random.integers(0, 24, count), sizes)]
-        table = random.permutation(sequences * 11).reshape(sequences, -1)
+        table = random.permutation(sequences * 19).reshape(sequences, -1)
         before, rows = (random.random((*shape, 2), np.float32) for shape in ((table.size, page_size), (tokens,)))
         places = [(pages[at // page_size], at % page_size) for pages, span in zip(table, spans) for at in range(*span)]
         expected = before.copy()

@@ -8,7 +8,7 @@ from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.graph.batch import Batch
 from optimum_tpu.kernels.protocol import Target
 
-_FEW_TOKENS = 16  # that are scattered together
+_FEW_TOKENS = 16  # that are scattered together, and in the longest chunk that is scattered
 
 
 def write(cache: Array, rows: Array, batch: Batch, target: Target) -> Array:
@@ -33,25 +33,28 @@ def write_by_token(cache: Array, rows: Array, batch: Batch) -> Array:
 
 @jax.jit
 def write_by_page(cache: Array, rows: Array, batch: Batch) -> Array:
-    """Makes one write for each decoding sequence, and one for each page that a prompt's chunk touches."""
+    """Makes one write for each token that decodes or is a draft, and one for each page that a prompt touches."""
     if len(rows) <= _FEW_TOKENS:
         return write_by_token(cache, rows, batch)
-    return _write_prompts(_write_decodes(cache, rows, batch), rows, batch)
+    is_long = jnp.diff(batch.starts) > _FEW_TOKENS
+    first_long = jnp.where(is_long, batch.starts[:-1], batch.starts[-1]).min()  # where that chunk starts
+    return _write_pages(_write_tokens(cache, rows, batch, first_long), rows, batch, first_long)
 
 
-def _write_decodes(cache: Array, rows: Array, batch: Batch) -> Array:
-    """Scatters a few rows at a time, as far as sequences decode: a row that is dropped costs as much as any other."""
-    pages = jnp.where(jnp.arange(len(rows)) < batch.decodes, batch.pages, len(cache))
+def _write_tokens(cache: Array, rows: Array, batch: Batch, stop: Array) -> Array:
+    """Scatters the rows before `stop`, a few at a time: a row that is dropped costs as much as any other."""
+    pages = jnp.where(jnp.arange(len(rows)) < stop, batch.pages, len(cache))
     places = batch.positions % cache.shape[1]
 
     def write_few(i: Array, cache: Array) -> Array:
         few = (lax.dynamic_slice_in_dim(x, i * _FEW_TOKENS, _FEW_TOKENS) for x in (rows, pages, places))
         return _scatter(cache, *few)
 
-    return lax.fori_loop(0, ceil_div(batch.decodes[0], _FEW_TOKENS), write_few, cache)
+    return lax.fori_loop(0, ceil_div(stop, _FEW_TOKENS), write_few, cache)
 
 
-def _write_prompts(cache: Array, rows: Array, batch: Batch) -> Array:
+def _write_pages(cache: Array, rows: Array, batch: Batch, start: Array) -> Array:
+    """Writes the rows from `start` on, a page at a time."""
     size = cache.shape[1]
     padded = jnp.pad(rows, [(size, size)] + [(0, 0)] * (rows.ndim - 1))
     places = jnp.arange(size).reshape(size, *[1] * (rows.ndim - 1))
@@ -65,5 +68,5 @@ def _write_prompts(cache: Array, rows: Array, batch: Batch) -> Array:
         merged = jnp.where((places >= first) & (places < first + count), new, cache[page])
         return token + count, lax.dynamic_update_index_in_dim(cache, merged, page, 0)
 
-    _, cache = lax.while_loop(lambda state: state[0] < batch.starts[-1], write_page, (batch.decodes[0], cache))
+    _, cache = lax.while_loop(lambda state: state[0] < batch.starts[-1], write_page, (start, cache))
     return cache
