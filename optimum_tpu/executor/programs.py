@@ -90,7 +90,9 @@ class Programs:
         for key, value in uploads.items():
             if not self._holds(key, value):
                 arrays[key] = self.runtime.upload(reads[key], value)
-                self._uploads[key] = _Upload(value, arrays[key])
+                self._uploads.pop(key, None)
+                if value.nbytes <= _LARGEST_COMPARED_BYTES:
+                    self._uploads[key] = _Upload(value, arrays[key])
         arguments = [arrays[key] for key in reads]
         for key in writes:  # first, so that the new values can take their memory
             arrays.pop(key, None)
@@ -99,9 +101,7 @@ class Programs:
     def _holds(self, name: str, value: np.ndarray) -> bool:
         """Tells whether the array is still an upload of this value. An upload costs the host more than a launch."""
         last = self._uploads.get(name)
-        if last is None or value.nbytes > _LARGEST_COMPARED_BYTES:
-            return False
-        return last.array is self.arrays.get(name) and np.array_equal(last.value, value)
+        return last is not None and last.array is self.arrays.get(name) and np.array_equal(last.value, value)
 
     def take(self, name: str) -> Array:
         """Starts to copy an array to the host, and keeps no reference to it."""
