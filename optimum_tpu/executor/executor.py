@@ -52,7 +52,7 @@ class DeviceExecutor:
         self.programs.compile(self.programs.everything())
 
     def prepare(self, request: Request) -> None:
-        layers = self.programs.stages.prepare(variant_for(request))
+        layers = self.programs.stages.prepare(variant_for(bool(request.embeddings), [request.hidden_states]))
         if request.embeddings:
             _, width = next(x.shape for x in layers.inputs if x.name == "embeddings")
             if any(row.shape != (width,) for row in request.embeddings.values()):

@@ -1,24 +1,24 @@
 """Brings given embeddings into a step, and hidden states out of it. Both need a variant of the stage `layers`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 
 import numpy as np
 
-from optimum_tpu.engine.hidden import States
-from optimum_tpu.engine.request import Request
+from optimum_tpu.engine.hidden import HiddenStates, States
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Step
-from optimum_tpu.graph.variants import Taps, Variant
+from optimum_tpu.graph.variants import Variant
 
 
-def variant_for(request: Request) -> Variant:
-    taps: Taps | None = None
-    if request.hidden_states:
-        taps = "all" if request.hidden_states.every_layer else "last"
-    return Variant(bool(request.embeddings), taps)
+def variant_for(takes_embeddings: bool, wanted: Iterable[HiddenStates | None]) -> Variant:
+    """Returns the cheapest variant of the layers that gives all the hidden states that are wanted."""
+    every_layer = [states.every_layer for states in wanted if states]
+    if not every_layer:
+        return Variant(takes_embeddings)
+    return Variant(takes_embeddings, taps="all" if any(every_layer) else "last")
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,7 @@ class HiddenTraffic:
 
     @property
     def variant(self) -> Variant:
-        taps: Taps | None = None
-        if self.wanted:
-            taps = "all" if any(map(_wants_every_layer, self.wanted)) else "last"
-        return Variant(bool(self.embeddings), taps)
+        return variant_for(bool(self.embeddings), (sequence.request.hidden_states for sequence in self.wanted))
 
     def uploads(self, bucket: int) -> dict[str, np.ndarray]:
         if not self.embeddings:

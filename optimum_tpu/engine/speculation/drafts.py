@@ -13,9 +13,8 @@ from optimum_tpu.engine.speculation.planning import by_drafter
 
 class Draft(NamedTuple):
     tokens: list[int]
-    masks: abc.Sequence[
-        np.ndarray | None
-    ] = ()  # under a constraint: for the draw before each token, and after the last
+    # Under a constraint: for the draw before each token, and for the one after the last.
+    masks: abc.Sequence[np.ndarray | None] = ()
 
 
 def gather(counts: abc.Mapping[Sequence, int], vocab_size: int) -> dict[Sequence, Draft]:
