@@ -7,8 +7,7 @@ is computed whole and then cut, so an unusual layer costs speed, never correctne
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise, starmap
 
@@ -20,26 +19,10 @@ from optimum_tpu.graph.ir import Graph, Node
 from optimum_tpu.graph.ops import EXPERTS, Op
 from optimum_tpu.graph.passes.blocks import Blocks
 from optimum_tpu.graph.passes.cuts import cut, over_own_inputs, zeroed
+from optimum_tpu.graph.passes.expert_sharding import expert_recipes
+from optimum_tpu.graph.passes.recipes import Recipe, Unused, type_of_part
 from optimum_tpu.graph.recurrent import History
-from optimum_tpu.graph.splits import VOCABULARY_BLOCK, ExpertPlan, Part, Split
-from optimum_tpu.graph.tensors import TensorType
-
-
-class _Unused:
-    """Stands for an input of which a recipe needs nothing."""
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How a device computes one part of a node, from these parts of its inputs."""
-
-    gives: Part
-    needs: Sequence[Part | _Unused]
-    build: Callable[..., Node]  # takes the parts that are used
-
-    def used(self, node: Node) -> list[tuple[Node, Part]]:
-        needs = zip(node.inputs, self.needs, strict=True)
-        return [(x, part) for x, part in needs if not isinstance(part, _Unused)]
+from optimum_tpu.graph.splits import VOCABULARY_BLOCK, Part, Split
 
 
 def shard(graph: Graph, devices: int) -> Graph:
@@ -69,15 +52,12 @@ def shard(graph: Graph, devices: int) -> Graph:
 
 
 def _join(local: Node, split: Split, size: int, devices: int) -> Node:
+    """Gathers the devices' parts into the whole, in its own order and without the padding."""
     gathered = b.all_gather(local, split.dim, devices)
     _, order = np.unique(split.indices, return_index=True)
     if np.array_equal(order, np.arange(size)):
         return b.narrow(gathered, split.dim, 0, size)
     return b.take(gathered, split.dim, b.indices(order.tolist()))
-
-
-def _type_of(node: Node, part: Part) -> TensorType:
-    return node.type.resized(part.dim, part.size) if part else node.type
 
 
 def _is_narrow(weight: Node) -> bool:
@@ -92,7 +72,7 @@ class _Planner:
         self.devices = devices
         self.blocks = Blocks(graph, devices)
 
-    def plan(self, output: Split) -> dict[Node, list[_Recipe]]:
+    def plan(self, output: Split) -> dict[Node, list[Recipe]]:
         """Chooses each node's recipes, from the output backwards."""
         wanted: dict[Node, dict[Part, None]] = defaultdict(dict)  # each an ordered set
         logits, *taps = self.graph.outputs
@@ -107,7 +87,8 @@ class _Planner:
                     wanted[x][part] = None
         return recipes
 
-    def _recipes(self, node: Node, parts: list[Part]) -> list[_Recipe]:
+    def _recipes(self, node: Node, parts: list[Part]) -> list[Recipe]:
+        """Returns recipes for the `parts` that are wanted of a node, or one from whose result they can all be had."""
         whole_is_wanted = None in parts
         if not node.dynamic:  # computed and cut at load
             return [self._whole(node)]
@@ -118,7 +99,7 @@ class _Planner:
         if node.op is Op.SUM and (heads := self.blocks.own_heads(node.input("x"))) and heads.dim == node.dim:
             return [self._closing_sum(node, heads)]
         if node.op in EXPERTS:
-            return self._experts(node, parts)
+            return expert_recipes(node, parts, self.devices)
         if whole_is_wanted and self._is_embedding(node):
             return [self._embedding(node)]
         if whole_is_wanted and node.op is Op.LOW_RANK and node.input("x") in self.blocks:
@@ -133,15 +114,15 @@ class _Planner:
         recipes = [recipe for part in parts if part and (recipe := self._part(node, part))]
         return recipes if len(recipes) == len(parts) else [self._whole(node)]
 
-    def _whole(self, node: Node) -> _Recipe:
-        return _Recipe(None, [None] * len(node.inputs), lambda *inputs: node.with_inputs(inputs))
+    def _whole(self, node: Node) -> Recipe:
+        return Recipe(None, [None] * len(node.inputs), lambda *inputs: node.with_inputs(inputs))
 
-    def _part(self, node: Node, part: Split) -> _Recipe | None:
+    def _part(self, node: Node, part: Split) -> Recipe | None:
         """Returns a recipe for this part alone, if the operator is independent along its dimension."""
         needs: list[Part]
         if node.op is Op.SLICE and part.dim == node.dim:  # this is what takes a fused projection apart
             indices = node.settings.start + part.indices * node.settings.step
-            return _Recipe(part, [Split.of(part.dim, indices)], lambda x: x)
+            return Recipe(part, [Split.of(part.dim, indices)], lambda x: x)
         if node.op is Op.CAT and part.dim == node.dim:
             return self._part_of_cat(node, part)
         if node.op is Op.RESHAPE and (found := axes.reshaped_part(node, part.dim, part.indices)):
@@ -150,19 +131,19 @@ class _Planner:
             needs = [None if dim is None else Split(dim, part.table) for dim in dims]
         else:
             return None
-        return _Recipe(part, needs, lambda *inputs: Node(node.op, inputs, _type_of(node, part), node.settings))
+        return Recipe(part, needs, lambda *inputs: Node(node.op, inputs, type_of_part(node, part), node.settings))
 
-    def _part_of_cat(self, node: Node, part: Split) -> _Recipe | None:
+    def _part_of_cat(self, node: Node, part: Split) -> Recipe | None:
         """Returns a recipe if every device wants as much of each input as the others do, in the inputs' order."""
         edges = np.cumsum([0, *(x.shape[node.dim] for x in node.inputs)])
-        sources = np.searchsorted(edges, part.indices, side="right") - 1
+        sources = np.searchsorted(edges, part.indices, side="right") - 1  # the input in which each index lies
         if (sources != np.sort(sources[0])).any():
             return None
         indices = (part.indices[:, sources[0] == i] - edge for i, edge in enumerate(edges[:-1]))
-        needs = [Split.of(node.dim, own) if own.size else _Unused() for own in indices]
-        return _Recipe(part, needs, lambda *inputs: b.cat(inputs, node.dim))
+        needs = [Split.of(node.dim, own) if own.size else Unused() for own in indices]
+        return Recipe(part, needs, lambda *inputs: b.cat(inputs, node.dim))
 
-    def _history(self, node: Node, parts: list[Part]) -> list[_Recipe]:
+    def _history(self, node: Node, parts: list[Part]) -> list[Recipe]:
         """Keeps all the channels that are wanted of a device side by side, in one state."""
         runs = [part for part in parts if part and part.dim == 2]
         if len(runs) < len(parts):
@@ -175,23 +156,23 @@ class _Planner:
             return b.narrow(Node(Op.MIX, (x,), node.type.resized(2, channels.size), layer), 2, start, stop)
 
         edges = pairwise([0, *accumulate(run.size for run in runs)])
-        return [_Recipe(run, [channels], partial(build, *edge)) for run, edge in zip(runs, edges)]
+        return [Recipe(run, [channels], partial(build, *edge)) for run, edge in zip(runs, edges)]
 
-    def _closing_sum(self, node: Node, heads: Split) -> _Recipe:
+    def _closing_sum(self, node: Node, heads: Split) -> Recipe:
         """Adds up each device's own heads first, so that a norm over all heads exchanges one number for a token."""
 
         def build(x: Node) -> Node:
             counted = zeroed(x, splits.first_occurrences(heads.indices), trailing=x.ndim - 1 - node.dim)
             return b.all_reduce(node.replacing(x=counted), self.devices)
 
-        return _Recipe(None, [heads], build)
+        return Recipe(None, [heads], build)
 
-    def _mix(self, node: Node) -> _Recipe:
+    def _mix(self, node: Node) -> Recipe:
         share = self.blocks.shares[node]
-        type = _type_of(node, share.result)
-        return _Recipe(share.result, list(share.inputs), lambda *inputs: Node(Op.MIX, inputs, type, share.layer))
+        type = type_of_part(node, share.result)
+        return Recipe(share.result, list(share.inputs), lambda *inputs: Node(Op.MIX, inputs, type, share.layer))
 
-    def _closing_product(self, node: Node) -> _Recipe:
+    def _closing_product(self, node: Node) -> Recipe:
         """Plans a product whose first two inputs are a block's hidden units and the matrix that they meet."""
         x = node.input("x")
         indices = self.blocks.hidden_units(x)
@@ -200,7 +181,7 @@ class _Planner:
             x, weight = over_own_inputs(x, weight, indices, splits.first_occurrences(indices))
             return b.all_reduce(node.with_inputs((x, weight, *others)), self.devices)
 
-        return _Recipe(None, [Split.of(x.ndim - 1, indices), *[None] * (len(node.inputs) - 1)], build)
+        return Recipe(None, [Split.of(x.ndim - 1, indices), *[None] * (len(node.inputs) - 1)], build)
 
     def _is_embedding(self, node: Node) -> bool:
         if node.op is not Op.TAKE or node.dim != 0:
@@ -210,7 +191,8 @@ class _Planner:
             return False
         return table.shape[0] >= VOCABULARY_BLOCK * self.devices and table.shape[1] > 1
 
-    def _embedding(self, node: Node) -> _Recipe:
+    def _embedding(self, node: Node) -> Recipe:
+        """Gives each device a run of the table's rows. It looks up zeros for other ids, and the devices add up."""
         rows = Split.of(0, splits.evenly(node.input("x").shape[0], self.devices, VOCABULARY_BLOCK))
 
         def build(weight: Node, ids: Node) -> Node:
@@ -222,38 +204,4 @@ class _Planner:
             is_here = b.unsqueeze(b.pointwise(Op.EQ, local_ids, clamped), -1)
             return b.all_reduce(b.where(is_here, b.take(weight, 0, clamped), 0, weight.dtype), self.devices)
 
-        return _Recipe(None, [rows, None], build)
-
-    def _experts(self, node: Node, parts: list[Part]) -> list[_Recipe]:
-        """Plans a node from `dispatch` to `combine`. A device holds only its own experts' rows, and partial sums."""
-        plan = ExpertPlan.of(node.settings.count, node.settings.width, self.devices, node.settings.divisible)
-        share = node.input("ids").shape[1] / node.settings.count
-        settings = replace(node.settings, count=plan.experts.shape[1], share=share)
-
-        def local(part: Part, *others: Node, ids: Node) -> Node:
-            if self.devices > 1:
-                ids = b.take(b.table(plan.local_ids), 0, ids)
-            return Node(node.op, (*others, ids), _type_of(node, part), settings)
-
-        def combine(rows: Node, gates: Node, ids: Node) -> Node:
-            return b.all_reduce(local(None, rows, gates, ids=ids), self.devices)
-
-        def down(rows: Node, weight: Node, ids: Node) -> Node:
-            rows, weight = over_own_inputs(rows, weight, plan.width, plan.counted)
-            return local(None, rows, cut(weight, 0, plan.experts), ids=ids)
-
-        def columns(part: Part) -> _Recipe:
-            last_dim = Split(2, part.table) if part else None
-            if node.op is Op.DISPATCH:
-                return _Recipe(part, [last_dim, None], lambda x, ids: local(part, x, ids=ids))
-
-            def up(rows: Node, weight: Node, ids: Node) -> Node:
-                return local(part, rows, cut(weight, 0, plan.experts), ids=ids)
-
-            return _Recipe(part, [None, last_dim, None], up)
-
-        if node.op is Op.COMBINE:
-            return [_Recipe(None, [None, None, None], combine)]
-        if node.settings.down:
-            return [_Recipe(None, [Split.of(1, plan.width), None, None], down)]
-        return [columns(None)] if None in parts else [columns(part) for part in parts]
+        return Recipe(None, [rows, None], build)
