@@ -6,11 +6,11 @@ from math import prod
 
 from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.graph import build as b
+from optimum_tpu.graph import costs
 from optimum_tpu.graph.adapters import AdapterSlots
 from optimum_tpu.graph.check import checked
 from optimum_tpu.graph.formats import Stored
 from optimum_tpu.graph.ir import Graph, Node, closed, sources
-from optimum_tpu.graph.latent import LatentAttention
 from optimum_tpu.graph.layers import KernelLayer, kernel_layers, untuned
 from optimum_tpu.graph.ops import PRODUCTS, Op
 from optimum_tpu.graph.passes.adapters import adapt, expand_low_rank
@@ -61,16 +61,14 @@ class Parts:
             graph = checked(expand_low_rank(graph), "expanding adapters")
         if aligned:
             graph = checked(align(graph), "alignment")
-        graph, weights = _fold(graph)
+        graph, weights = _fold_weights(graph)
         layers, head = _cut_off_head(graph)
         logits, *_ = captured.outputs
         return cls(checked(layers, "folding"), checked(head, "folding"), weights, logits.shape[1])
 
     def layers_for(self, plain: "Parts") -> Graph:
         """Returns the layers of a variant, as they run on the arrays and the kernels of the plain model."""
-        recipes = Graph((), (*plain.weights.values(), *self.weights.values())).deduplicated().outputs
-        plain_names = dict(zip(recipes, plain.weights))
-        names = {name: plain_names.get(recipe) for name, recipe in zip(self.weights, recipes[len(plain.weights) :])}
+        names = _matching_names(self.weights, plain.weights)
         if None in names.values() or self.head.inputs[0].type != plain.head.inputs[0].type:
             raise UnsupportedError("it would need its weights laid out in another way")
 
@@ -101,23 +99,12 @@ class Parts:
 
     def step_bytes(self, tokens: int) -> float:
         """Returns the size of the matrices that a step reads on each device, if tokens are routed at random."""
-        total = float(sum(weight.nbytes for weight in self._up_projections))
-        for product in (*self.layers.find(*PRODUCTS), *self.head.find(*PRODUCTS)):
-            unread = (1 - _used_share(product)) ** tokens
-            total += _matrix_bytes(product) * (1 - unread)
-        return total
+        return costs.read_bytes((self.layers, self.head), tokens)
 
     @property
     def token_flops(self) -> float:
         """The arithmetic on each device for a token of a prompt, attention aside."""
-        in_products = sum(_matrix_size(x) * _used_share(x) for x in self.layers.find(*PRODUCTS))
-        return 2 * (in_products + sum(prod(weight.shape) for weight in self._up_projections))
-
-    @property
-    def _up_projections(self) -> list[Node]:
-        """The matrices that latent attention multiplies by itself."""
-        latents = (node for node in self.layers.find(Op.MIX) if isinstance(node.settings, LatentAttention))
-        return [node.input(name) for node in latents for name in ("key_up", "value_up")]
+        return costs.token_flops(self.layers)
 
     @property
     def tensors(self) -> dict[str, Node]:
@@ -130,22 +117,14 @@ class Parts:
         return sum(prod(node.shape) for node in self.tensors.values() if node.settings.trained)
 
 
-def _used_share(product: Node) -> float:
-    """Returns the share of a product's weight that one token uses."""
-    return 1.0 if product.op is Op.LINEAR else product.settings.share
+def _matching_names(ours: dict[str, Node], theirs: dict[str, Node]) -> dict[str, str | None]:
+    """Maps the name of each of our arrays to that of theirs which is made in the same way, or to None."""
+    merged = Graph((), (*theirs.values(), *ours.values())).deduplicated().outputs
+    their_names = dict(zip(merged, theirs))
+    return {name: their_names.get(node) for name, node in zip(ours, merged[len(theirs) :])}
 
 
-def _matrix_size(product: Node) -> int:
-    if product.op is Op.QUANTIZED_LINEAR:
-        return (product.settings.experts or 1) * product.settings.inputs * product.settings.outputs
-    return prod(product.input("weight").shape)
-
-
-def _matrix_bytes(product: Node) -> int:
-    return sum(x.nbytes for name, x in zip(product.input_names, product.inputs) if name not in ("x", "ids"))
-
-
-def _fold(graph: Graph) -> tuple[Graph, dict[str, Node]]:
+def _fold_weights(graph: Graph) -> tuple[Graph, dict[str, Node]]:
     """Makes an input of whatever follows from the checkpoint alone, which is then cut, fused and rounded at load."""
     loaded: set[Node] = set()
     for node in graph.body:
