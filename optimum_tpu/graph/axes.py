@@ -124,6 +124,6 @@ def counts_tokens(node: Node) -> bool:
 
 
 def is_filled(x: Node, value: int) -> bool:
-    while x.op in (Op.CAST, Op.EXPAND, Op.RESHAPE):
-        x = x.input("x")
+    """Tells whether every element of `x` is known to be `value`."""
+    x = x.skipping(Op.CAST, Op.EXPAND, Op.RESHAPE)
     return x.op is Op.FULL and x.settings.value == value

@@ -1,6 +1,7 @@
 """Constructors that work out a node's type, and return their argument where there is nothing to do."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -124,6 +125,10 @@ def narrow(x: Node, dim: int, start: int, stop: int, step: int = 1) -> Node:
     if size == x.shape[dim]:
         return x
     return Node(Op.SLICE, (x,), x.type.resized(dim, size), Slice(dim % x.ndim, start, stop, step))
+
+
+def split(x: Node, dim: int, sizes: Sequence[int]) -> list[Node]:
+    return [narrow(x, dim, start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
 
 
 def cat(parts: Sequence[Node], dim: int) -> Node:

@@ -85,12 +85,24 @@ class Node:
         return self.settings.dim
 
     @property
+    def is_lookup(self) -> bool:
+        """Whether it picks rows of its input anew in each step, as an embedding does."""
+        return self.op is Op.TAKE and self.dynamic and self.dim == 0
+
+    @property
     def input_names(self) -> tuple[str, ...]:
         names = SIGNATURES[self.op].inputs
         return self.settings.input_names if names is None else names
 
     def input(self, name: str) -> "Node":
         return self.inputs[self.input_names.index(name)]
+
+    def skipping(self, *ops: Op) -> "Node":
+        """Follows the input `x` back through these operators, and returns the first node that has another."""
+        node = self
+        while node.op in ops:
+            node = node.input("x")
+        return node
 
     def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
         inputs = tuple(inputs)

@@ -153,9 +153,7 @@ def _view(out: TensorType, x: Node, *arguments: Any) -> Node:
 
 @rule("transpose", "t")
 def _transpose(out: TensorType, x: Node, first: int = 0, second: int = -1) -> Node:
-    dims = list(range(x.ndim))
-    dims[first], dims[second] = dims[second], dims[first]
-    return b.permute(x, dims)
+    return b.swap(x, first, second)
 
 
 @rule("slice")

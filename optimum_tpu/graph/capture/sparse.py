@@ -168,7 +168,6 @@ def _is_made_of_groups(k: Node, group_size: int) -> bool:
 
 def _exact_dtype(x: Node) -> torch.dtype:
     """Returns the type from which `x` was widened, if it was. Its products lose nothing in that type."""
-    while x.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND):
-        x = x.input("x")
+    x = x.skipping(Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
     was_widened = x.op is Op.CAST and x.dtype == torch.float32 and x.input("x").dtype.is_floating_point
     return x.input("x").dtype if was_widened else x.dtype

@@ -5,7 +5,6 @@ step, but takes two plain products whatever the mix of adapters, and so needs no
 """
 
 from collections import defaultdict
-from itertools import accumulate, pairwise
 
 import torch
 
@@ -33,9 +32,9 @@ def adaptable(graph: Graph) -> dict[str, tuple[int, int]]:
 
 
 def _target_of(product: Node) -> str | None:
-    x, weight = product.inputs
-    while weight.op in (Op.CAST, Op.PERMUTE):
-        weight = weight.input("x")
+    """Returns the name of a product's weight, if an adapter can change that product."""
+    x = product.input("x")
+    weight = product.input("weight").skipping(Op.CAST, Op.PERMUTE)
     has_a_row_for_each_token = x.token_dim is not None and x.shape[x.token_dim] == 1
     return weight.name if weight.op is Op.WEIGHT and has_a_row_for_each_token else None
 
@@ -86,11 +85,12 @@ def expand_low_rank(graph: Graph) -> Graph:
 
 
 def _products(x: Node, own_columns: Node, changes: list[Node]) -> list[Node]:
+    """Returns each of the `Op.LOW_RANK` changes of `x` as two products, of which they share the first."""
     downs = [change.input("down") for change in changes]
     reduced = b.linear(x, b.cat(downs, 0))
     is_own = b.reshape(own_columns, (*[1] * (x.ndim - 1), own_columns.shape[-1]), x.token_dim)
-    edges = pairwise([0, *accumulate(down.shape[0] for down in downs)])
-    kept = (b.where(is_own, b.narrow(reduced, -1, start, stop), 0, x.dtype) for start, stop in edges)
+    widths = [down.shape[0] for down in downs]
+    kept = (b.where(is_own, columns, 0, x.dtype) for columns in b.split(reduced, -1, widths))
     return [b.linear(rows, change.input("up")) for rows, change in zip(kept, changes)]
 
 

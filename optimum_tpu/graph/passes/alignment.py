@@ -8,11 +8,11 @@ from optimum_tpu.graph.splits import LANES
 
 
 def align(graph: Graph) -> Graph:
-    looked_up = (node.input("x") for node in graph.body if _is_lookup(node))
+    looked_up = (node.input("x") for node in graph.body if node.is_lookup)
     embeddings = {x: _widened(x) for x in looked_up if not x.dynamic and x.ndim == 2 and x.shape[1] > LANES}
 
     def rule(node: Node) -> Node:
-        if _is_lookup(node) and node.input("x") in embeddings:
+        if node.is_lookup and node.input("x") in embeddings:
             rows = b.take(embeddings[node.input("x")], 0, node.input("index"))
             return b.narrow(rows, -1, 0, node.shape[-1])
         if node.op is Op.LINEAR and node.input("weight") in embeddings:  # a tied head
@@ -24,10 +24,6 @@ def align(graph: Graph) -> Graph:
         return node
 
     return graph.rewrite(rule)
-
-
-def _is_lookup(node: Node) -> bool:
-    return node.op is Op.TAKE and node.dynamic and node.dim == 0
 
 
 def _widened(x: Node) -> Node:

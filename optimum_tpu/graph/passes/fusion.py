@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 from optimum_tpu.graph import build as b
 from optimum_tpu.graph.ir import Graph, Node
@@ -70,8 +69,8 @@ def _siblings(graph: Graph) -> dict[Node, list[Node]]:
 def _fused(first: Node, siblings: list[Node]) -> list[Node]:
     """Returns each sibling's columns of one product, which reads the inputs of `first`. Each keeps its own scales."""
     weights = {name: b.cat([node.input(name) for node in siblings], dim) for name, dim in _weights(first).items()}
-    edges = [0, *accumulate(node.shape[-1] for node in siblings)]
-    product = first.replacing(first.type.resized(-1, edges[-1]), **weights)
+    widths = [node.shape[-1] for node in siblings]
+    product = first.replacing(first.type.resized(-1, sum(widths)), **weights)
     if product.op is Op.QUANTIZED_LINEAR:
-        product = replace(product, settings=replace(product.settings, outputs=edges[-1]))
-    return [b.narrow(product, -1, start, stop) for start, stop in pairwise(edges)]
+        product = replace(product, settings=replace(product.settings, outputs=sum(widths)))
+    return b.split(product, -1, widths)

@@ -35,7 +35,7 @@ def quantize(graph: Graph, stored: Mapping[str, Stored], rounding: str | None) -
         return node.replacing(weight=rounded_weights[weight])
 
     def tied_embedding(node: Node) -> Node:
-        if node.op is Op.TAKE and node.dynamic and node.dim == 0 and node.input("x") in rounded_weights:
+        if node.is_lookup and node.input("x") in rounded_weights:
             return node.replacing(x=rounded_weights[node.input("x")])
         return node
 

@@ -184,7 +184,7 @@ class _Planner:
         return Recipe(None, [Split.of(x.ndim - 1, indices), *[None] * (len(node.inputs) - 1)], build)
 
     def _is_embedding(self, node: Node) -> bool:
-        if node.op is not Op.TAKE or node.dim != 0:
+        if not node.is_lookup:
             return False
         table = node.input("x")
         if table.dynamic or table.ndim != 2:
