@@ -13,7 +13,7 @@ from optimum_tpu.graph.ir import Node
 from optimum_tpu.graph.mixing import MixingLayer
 from optimum_tpu.graph.ops import BITWISE, COMPARISONS, Op
 from optimum_tpu.graph.quantized import Dequantize
-from optimum_tpu.graph.settings import Along, Constant, Full, Input, Output, Permutation, Slice, Table
+from optimum_tpu.graph.settings import Along, Constant, DeviceTable, Full, Input, Output, Permutation, Slice
 from optimum_tpu.graph.state import Stateful
 from optimum_tpu.graph.tensors import TensorType
 
@@ -42,7 +42,7 @@ def arange(size: int) -> Node:
 
 def table(values: np.ndarray) -> Node:
     """Gives each device its own row of values `[devices, ...]`."""
-    return Node(Op.TABLE, (), TensorType(values.shape[1:], torch.int32), Table(values))
+    return Node(Op.TABLE, (), TensorType(values.shape[1:], torch.int32), DeviceTable(values))
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:

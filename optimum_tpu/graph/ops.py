@@ -135,7 +135,7 @@ class Signature(NamedTuple):
 SIGNATURES = {
     Op.INPUT: Signature((), settings.Input),
     Op.WEIGHT: Signature((), settings.Weight),
-    Op.TABLE: Signature((), settings.Table),
+    Op.TABLE: Signature((), settings.DeviceTable),
     Op.CONSTANT: Signature((), settings.Constant),
     Op.FULL: Signature((), settings.Full),
     Op.ARANGE: Signature(()),

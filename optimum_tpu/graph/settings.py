@@ -20,7 +20,7 @@ class Weight:
     part: PartName | None = None  # of a quantized matrix. None is the tensor itself, expanded if need be.
 
 
-class Table:
+class DeviceTable:
     """An array `[devices, ...]` with a row for each device, which can be compared and hashed."""
 
     def __init__(self, values: np.ndarray) -> None:
@@ -31,7 +31,7 @@ class Table:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and np.array_equal(self.values, other.values)
+        return isinstance(other, DeviceTable) and np.array_equal(self.values, other.values)
 
 
 @dataclass(frozen=True)

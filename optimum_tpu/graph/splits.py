@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optimum_tpu.arithmetic import ceil_div, round_up
-from optimum_tpu.graph.settings import Table
+from optimum_tpu.graph.settings import DeviceTable
 
 LANES = 128  # a TPU's grouped product does only the routed work if its widths are multiples of this
 VOCABULARY_BLOCK = 32  # a word of a token mask, and a block of the search for the likeliest tokens
@@ -14,11 +14,11 @@ VOCABULARY_BLOCK = 32  # a word of a token mask, and a block of the search for t
 @dataclass(frozen=True)
 class Split:
     dim: int
-    table: Table  # [devices, indices on each]
+    table: DeviceTable  # [devices, indices on each]
 
     @classmethod
     def of(cls, dim: int, indices: np.ndarray) -> "Split":
-        return cls(dim, Table(indices))
+        return cls(dim, DeviceTable(indices))
 
     @property
     def indices(self) -> np.ndarray:
