@@ -41,30 +41,26 @@ def _traced(module: Any, length: int, given: Node, taps: Taps | None) -> Graph:
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     weights = [_weight(name, x) for name, x in tensors.items()]
     positions = b.placeholder("positions", (1,), torch.int32, token_dim=0)
+    embedding_weight = module.get_input_embeddings().weight if taps == "table" else None
 
     def forward(x: Tensor, *values: Tensor) -> list[Tensor]:
-        x = x.unsqueeze(0)
-        arguments: dict[str, Any] = {"inputs_embeds": x} if x.is_floating_point() else {"input_ids": x.long()}
-        arguments |= {"attention_mask": x.new_ones(x.shape[:2], dtype=torch.long), "use_cache": False}
-        if taps in ("last", "all"):
-            arguments["output_hidden_states"] = True
+        arguments = _arguments(x.unsqueeze(0), taps)
         own_types = {name: value.to(tensor.dtype) for (name, tensor), value in zip(tensors.items(), values)}
-        output = torch.func.functional_call(module, own_types, (), arguments | {"return_dict": True})
+        output = torch.func.functional_call(module, own_types, (), arguments)
         match taps:
             case "last":
-                taken = output.hidden_states[-1:]
+                tapped = output.hidden_states[-1:]
             case "all":
-                taken = output.hidden_states
+                tapped = output.hidden_states
             case "table":
-                table = next(name for name, w in tensors.items() if w is embedding_weight)
-                taken = [nn.functional.embedding(arguments["input_ids"], own_types[table])]
+                table = next(own_types[name] for name, tensor in tensors.items() if tensor is embedding_weight)
+                tapped = [nn.functional.embedding(arguments["input_ids"], table)]
             case None:
-                taken = []
-        if any(tap.shape[0] != 1 for tap in taken):
+                tapped = []
+        if any(tap.shape[0] != 1 for tap in tapped):
             raise UnsupportedError("its hidden states are stacked, and do not begin with the batch")
-        return [output.logits[0], *(tap[0] for tap in taken)]
+        return [output.logits[0], *(tap[0] for tap in tapped)]
 
-    embedding_weight = module.get_input_embeddings().weight if taps == "table" else None
     try:
         with rotary.pinned(module, length), seams.swapped(module, recurrent.STAND_INS | sparse.STAND_INS):
             traced = trace(forward, [given, *weights])
@@ -74,12 +70,22 @@ def _traced(module: Any, length: int, given: Node, taps: Taps | None) -> Graph:
     return graph.rewrite(lambda node: _read_positions(node, positions)).deduplicated()
 
 
+def _arguments(x: Tensor, taps: Taps | None) -> dict[str, Any]:
+    """Returns the arguments of a plain forward pass over ids `[1, T]` or embeddings `[1, T, H]`."""
+    arguments: dict[str, Any] = {"inputs_embeds": x} if x.is_floating_point() else {"input_ids": x.long()}
+    arguments["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.long)
+    if taps in ("last", "all"):
+        arguments["output_hidden_states"] = True
+    return arguments | {"use_cache": False, "return_dict": True}
+
+
 def _weight(name: str, x: Tensor) -> Node:
     dtype = torch.int32 if x.dtype == torch.int64 else x.dtype  # a TPU has no 64-bit arithmetic
     return Node(Op.WEIGHT, (), TensorType(tuple(x.shape), dtype), Weight(name, trained=isinstance(x, nn.Parameter)))
 
 
 def _read_positions(node: Node, positions: Node) -> Node:
+    """Replaces a node that numbers the tokens of one sequence by what their positions give."""
     if not axes.counts_tokens(node):
         return node
     if node.op is Op.ARANGE:

@@ -45,7 +45,7 @@ def _linear(out: TensorType, x: Node, weight: Node) -> Node:
 def mask(empty: Tensor, blocks: Tensor | None, window: int | None, chunk: int | None, problem: str | None) -> Tensor:
     """A causal mask `[1, 1, T, T]`, by description. Only `attention` may read it. `blocks` must all be -1: none.
 
-    No node can have two token dimensions, so the tracer makes this one's itself.
+    It has no rule, since its type would have two token dimensions: `translation.py` makes its node.
     """
     return torch.empty_like(empty)
 
@@ -79,9 +79,11 @@ def attention_node(
     softcap: float | None,
     slopes: Node | None = None,
 ) -> Node:
-    if mask.op is not Op.MASK and not isinstance(mask.settings, Indexer):
+    """Makes the layer's node. Only attention that is written by hand has `slopes`, which `scores.py` finds."""
+    indices = mask if isinstance(mask.settings, Indexer) else None
+    if mask.op is not Op.MASK and not indices:
         raise UnsupportedError("attends with a mask of the model's own making")
-    traits, indices = (mask.settings, None) if mask.op is Op.MASK else (Mask(None, None, None), mask)
+    traits = Mask(window=None, chunk=None, problem=None) if indices else mask.settings
     if traits.problem:
         raise UnsupportedError(f"attends with {traits.problem}")
     if any(x.token_dim != 0 for x in (q, k, v)):

@@ -50,7 +50,7 @@ class Zeros:
     """A matrix of scores to start a sum from."""
 
 
-DESCRIPTIONS = (Scores, Probabilities, Hidden, Zeros, Slopes)
+_DESCRIPTIONS = (Scores, Probabilities, Hidden, Zeros, Slopes)
 
 
 def is_pairwise(x: Any) -> bool:
@@ -58,6 +58,11 @@ def is_pairwise(x: Any) -> bool:
     if not isinstance(x, Tensor) or x.ndim < 2:
         return False
     return all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in x.shape[-2:])
+
+
+def concerns(result: Any, arguments: tuple) -> bool:
+    """Tells whether an operator makes a matrix of scores, or takes a description."""
+    return is_pairwise(result) or any(isinstance(x, _DESCRIPTIONS) for x in arguments)
 
 
 def follow(name: str, result: Tensor, *arguments: Any, **keywords: Any) -> Any:

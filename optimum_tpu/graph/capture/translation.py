@@ -83,9 +83,10 @@ def _type_of(value: Any) -> Any:
     return TensorType(tuple(shape), _NARROWED.get(value.dtype, value.dtype), next(iter(token_dims), None))
 
 
-def _keeps_meaning(node: Any) -> bool:
-    """Tells whether an operator leaves a mask whole, and one of numbers."""
-    before, after = node.args[0].meta["val"], node.meta["val"]
+def _leaves_mask_as_it_is(node: Any) -> bool:
+    """Tells whether an operator neither cuts a mask nor turns its numbers into booleans."""
+    before = node.args[0].meta["val"]
+    after = node.meta["val"]
     return str(after.shape) == str(before.shape) and after.dtype != torch.bool  # as text, shapes add no guard
 
 
@@ -127,18 +128,25 @@ class _Translator:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: self._argument(x, name))
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if name in ("alias", "_to_copy", "slice") and _is_mask(args[0]) and _keeps_meaning(node):
+        if name in ("alias", "_to_copy", "slice") and _is_mask(args[0]) and _leaves_mask_as_it_is(node):
             return args[0]
-        if sparse.concerns(name, node.meta["val"], args):
-            return sparse.follow(name, node.meta["val"], *args, **kwargs)
-        if scores.is_pairwise(node.meta["val"]) or any(isinstance(x, scores.DESCRIPTIONS) for x in args):
-            return scores.follow(name, node.meta["val"], *args, **kwargs)
-        rules = complex_numbers.RULES if any(map(_is_complex, (node, *node.all_input_nodes))) else aten.RULES
+        traced = node.meta["val"]
+        if sparse.concerns(name, traced, args):
+            return sparse.follow(name, traced, *args, **kwargs)
+        if scores.concerns(traced, args):
+            return scores.follow(name, traced, *args, **kwargs)
+        return self._apply_rule(node, name, args, kwargs)
+
+    def _apply_rule(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
+        """Translates an operator that relates no tokens to each other, by its entry in a table of rules."""
+        traced = node.meta["val"]
+        is_complex = any(map(_is_complex, (node, *node.all_input_nodes)))
+        rules = complex_numbers.RULES if is_complex else aten.RULES
         if name not in rules:
             raise UnsupportedError("is not an operator that the engine has")
-        if name in ("mul", "pow") and node.meta["val"].dtype == torch.int64 and not any(map(_is_small_factor, args)):
+        if name in ("mul", "pow") and traced.dtype == torch.int64 and not any(map(_is_small_factor, args)):
             raise UnsupportedError("may need 64-bit integers")
-        result = rules[name](_type_of(node.meta["val"]), *args, **kwargs)
+        result = rules[name](_type_of(traced), *args, **kwargs)
         self._check_new_nodes(tree_leaves(result))
         return result
 
