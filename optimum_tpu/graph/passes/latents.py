@@ -20,7 +20,7 @@ def cache_latents(graph: Graph, devices: int) -> Graph:
     """Rewrites the whole model's graph, wherever that is exact and makes a device's cache smaller."""
 
     def rule(node: Node) -> Node:
-        if type(node.settings) is Attention and (latent := _rewritten(node)) and _is_smaller(latent.settings, devices):
+        if type(node.settings) is Attention and (latent := _on_latent(node)) and _is_smaller(latent.settings, devices):
             return latent
         return node
 
@@ -28,7 +28,7 @@ def cache_latents(graph: Graph, devices: int) -> Graph:
 
 
 def _is_smaller(layer: LatentAttention, devices: int) -> bool:
-    """Every device holds the whole latent, but it would hold the keys and values of its own heads alone."""
+    """Tells whether the latent, which each device holds whole, is smaller than its own heads' keys and values."""
     heads = layer.share(devices).result
     assert heads
     return layer.absorbed.key_size < heads.size * (layer.key_size + layer.value_size)
@@ -50,17 +50,19 @@ class _Origins:
         return self.own_numbers(node)
 
     def own_numbers(self, source: Node) -> Tensor:
+        """Returns the numbers of a node that is taken for a source. They follow those of the earlier sources."""
         if source not in self._sources:
             self._sources.append(source)
             self._first_numbers.append(self._first_numbers[-1] + prod(source.shape))
-        index = self._sources.index(source)
-        return torch.arange(*self._first_numbers[index : index + 2]).reshape(source.shape)
+        first = self._first_numbers[self._sources.index(source)]
+        return torch.arange(first, first + prod(source.shape)).reshape(source.shape)
 
     def source(self, number: Tensor) -> Node:
+        """Returns the node in which the element with this number originates."""
         return next(source for source, stop in zip(self._sources, self._first_numbers[1:]) if number < stop)
 
 
-def _rewritten(node: Node) -> Node | None:
+def _on_latent(node: Node) -> Node | None:
     """Returns the layer on its latent, or None unless one product gives each head its key's start and its value."""
     layer: Attention = node.settings
     origins = _Origins()
@@ -71,8 +73,10 @@ def _rewritten(node: Node) -> Node | None:
     latent, weight = product.inputs
     latent_size = latent.shape[-1]
     own_size = prod(product.shape) // layer.heads - layer.value_size
-    # A projection that is fused with the queries' gives too much. One from the hidden state does not widen.
-    if not 0 < own_size <= layer.key_size or prod(latent.shape) != latent_size or latent_size >= values.numel():
+    fits_a_key = 0 < own_size <= layer.key_size  # a projection that is fused with the queries' gives too much
+    is_one_vector = prod(latent.shape) == latent_size
+    widens = latent_size < values.numel()  # a projection from the hidden state does not
+    if not (fits_a_key and is_one_vector and widens):
         return None
     (keys,) = origins.numbers(node.input("k"))
     projected = torch.cat([keys[:, :own_size], values], 1)
@@ -93,5 +97,5 @@ def _rewritten(node: Node) -> Node | None:
         "key_up": b.narrow(by_head, 1, 0, own_size),
         "value_up": b.narrow(by_head, 1, own_size, projected.shape[1]),
     }
-    on_latent = LatentAttention.of(layer, latent_size, shared_size)
-    return replace(node, inputs=tuple(inputs[name] for name in on_latent.input_names), settings=on_latent)
+    settings = LatentAttention.of(layer, latent_size, shared_size)
+    return replace(node, inputs=tuple(inputs[name] for name in settings.input_names), settings=settings)
