@@ -92,9 +92,12 @@ class LatentAttention(Attention):
         local = replace(self, heads=share.layer.heads, kv_heads=share.layer.heads)
         return LayerShare(local, tuple(parts[name] for name in self.input_names), share.result)
 
+    @property
+    def _cached_text(self) -> str:
+        return f"{self.latent_size} + {self.shared_size}"
+
     def __str__(self) -> str:
-        cached = f"{self.latent_size} + {self.shared_size} cached"
-        return f"latent {super().__str__()}".replace(f"{self.kv_heads} cached", cached)
+        return f"latent {super().__str__()}"
 
 
 def _settings(layer: Attention) -> dict:

@@ -79,6 +79,16 @@ class Attention(MixingLayer):
         return ("q", "k", "v", *(name for name, is_taken in optional.items() if is_taken))
 
     @property
+    def queries_per_kv(self) -> int:
+        """The number of query heads that one key-value head serves."""
+        return self.heads // self.kv_heads
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The type to which keys and values are rounded when they are cached."""
+        return self.cache_dtype or self.dtype
+
+    @property
     def retention(self) -> Paged:
         if self.window:
             return Window(self.window)
@@ -97,8 +107,12 @@ class Attention(MixingLayer):
     def cached_in(self, dtype: torch.dtype) -> "Attention":
         return replace(self, cache_dtype=dtype)
 
+    @property
+    def _cached_text(self) -> str:
+        return str(self.kv_heads)
+
     def __str__(self) -> str:
-        traits = [f"{self.heads} heads of {self.key_size}", f"{self.kv_heads} cached", dtype_name(self.dtype)]
+        traits = [f"{self.heads} heads of {self.key_size}", f"{self._cached_text} cached", dtype_name(self.dtype)]
         traits += [f"{name} {value}" for name in ("window", "chunk", "softcap") if (value := getattr(self, name))]
         if self.sinks:
             traits.append("sinks")

@@ -26,7 +26,7 @@ def attention_error(
     assert isinstance(mixer, PagedAttention)
     random = np.random.default_rng(0)
     dtype = jax_dtype(layer.dtype)
-    cache_dtype = jax_dtype(layer.cache_dtype or layer.dtype)
+    cache_dtype = jax_dtype(layer.stored_dtype)
     longest = max(stop for _, stop in spans)
     table = random.permutation((len(spans) + 1) * (longest // page_size + 1)).reshape(len(spans) + 1, -1)
 
@@ -76,7 +76,7 @@ def _dense(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, per_head: dict[str, np.ndarray], layer: Attention
 ) -> np.ndarray:
     """Computes attention for the last tokens of one sequence."""
-    k, v = (x.repeat(layer.heads // layer.kv_heads, 1) for x in (k, v))
+    k, v = (x.repeat(layer.queries_per_kv, 1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k, optimize=True) * layer.scale
     if layer.softcap:
         scores = np.tanh(scores / layer.softcap) * layer.softcap

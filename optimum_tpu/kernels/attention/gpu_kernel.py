@@ -67,7 +67,7 @@ def kernel(*refs: Any, layer: Attention, page_size: int, blocks: Blocks, interpr
     split = pl.program_id(2)
     tile = pl.num_programs(1) - 1 - pl.program_id(1)  # a prompt's last tiles have the most keys, so they start first
     sequence, token, count = (tiles_ref[i, tile] for i in range(3))
-    group = layer.heads // layer.kv_heads
+    group = layer.queries_per_kv
     padded_group = pl.next_power_of_2(group)
     multiply = partial(lax.dot_general, precision=precision(q_ref), preferred_element_type=jnp.float32)
     factor = (layer.softcap or layer.scale) * _LOG2_E

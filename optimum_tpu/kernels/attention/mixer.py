@@ -54,7 +54,7 @@ class PagedAttention:
         return self.path.serves(layer)
 
     def state(self, layer: Attention) -> StateSpec:
-        dtype = state_dtype(layer.cache_dtype or layer.dtype, self.target)
+        dtype = state_dtype(layer.stored_dtype, self.target)
         return StateSpec(layer.retention, (ArraySpec(self.path.row_shape(layer), dtype),), layout=self.name)
 
     def apply(self, layer: Attention, inputs: Mapping[str, Array], state: State, batch: Batch) -> tuple[Array, State]:

@@ -41,9 +41,9 @@ class _HeadSlots:
     @classmethod
     def of(cls, layer: Attention) -> "_HeadSlots":
         size = max(layer.key_size, layer.value_size)
-        group = layer.heads // layer.kv_heads
+        group = layer.queries_per_kv
         heads = 2 if size <= LANES // 2 and layer.kv_heads > 1 else 1
-        itemsize = (layer.cache_dtype or layer.dtype).itemsize
+        itemsize = layer.stored_dtype.itemsize
         per_tile = 16 // itemsize
         count = max(ceil_div(layer.kv_heads, heads), 2 // itemsize)  # the slots must fill words of 32 bits
         count = next_power_of_two(count) if count < per_tile else round_up(count, per_tile)
@@ -93,7 +93,7 @@ def blocks_for(layer: Attention, vmem: int, queries: int = _PROMPT_QUERIES) -> B
 
     def bytes_of(blocks: Blocks) -> int:
         slot_rows = blocks.queries * slots.heads * slots.group
-        pages = 2 * blocks.keys * 2 * together * width * (layer.cache_dtype or layer.dtype).itemsize  # two buffers
+        pages = 2 * blocks.keys * 2 * together * width * layer.stored_dtype.itemsize  # two buffers
         # Two buffers of each, and the sums.
         queries_and_results = together * slot_rows * width * (4 * layer.dtype.itemsize + 4)
         softmax_state = 2 * together * slot_rows * LANES * 4
@@ -134,7 +134,7 @@ def attend(q: Array, cache: Array, batch: Batch, extras: Extras, layer: Attentio
     tokens = len(q)
     slots = _HeadSlots.of(layer)
     own = jnp.eye(slots.heads, dtype=bool)[:, None, :, None]
-    group = layer.heads // layer.kv_heads
+    group = layer.queries_per_kv
     q = q.reshape(tokens, layer.kv_heads, group, layer.key_size)
     q = _padded(jnp.pad(q, [(0, 0), (0, 0), (0, slots.group - group), (0, 0)]), slots)
     q = jnp.where(own, q[..., None, :], 0)  # [T, slots, heads in each, group, heads in each, head size]

@@ -38,24 +38,20 @@ def serves(layer: Attention) -> bool:
     return not layer.selected
 
 
-def _group(layer: Attention) -> int:
-    return layer.heads // layer.kv_heads
-
-
 def _fewest_queries(layer: Attention) -> int:
     """Returns the fewest tokens whose rows fill whole tiles."""
-    return _TILE_ROWS // gcd(_TILE_ROWS, _group(layer))
+    return _TILE_ROWS // gcd(_TILE_ROWS, layer.queries_per_kv)
 
 
 def blocks_for(layer: Attention, vmem: int) -> Blocks:
     """Returns the largest blocks that leave room in `vmem` bytes."""
     bands = Bands.of(layer)
-    group = _group(layer)
+    group = layer.queries_per_kv
     widths = bands.keys.width + bands.values.width
 
     def bytes_of(blocks: Blocks) -> int:
         rows = blocks.queries * group
-        pages = 2 * blocks.keys * bands.width * (layer.cache_dtype or layer.dtype).itemsize  # two buffers
+        pages = 2 * blocks.keys * bands.width * layer.stored_dtype.itemsize  # two buffers
         queries_and_results = 2 * bands.heads * rows * widths * layer.dtype.itemsize  # two buffers of each
         sinks_and_slopes = 2 * bands.heads * rows * (layer.sinks + layer.alibi) * LANES * 4
         softmax_state = bands.heads * rows * (2 * LANES + bands.values.width) * 4
@@ -112,7 +108,7 @@ class _Kernel:
 
     @property
     def queries(self) -> int:
-        return self.q.shape[1] // _group(self.layer)
+        return self.q.shape[1] // self.layer.queries_per_kv
 
     @property
     def real_tokens(self) -> Array:
@@ -195,7 +191,7 @@ class _Kernel:
     def _attend_in_fewest_rows(self, run: _Run, page: Array, buffer: Array) -> None:
         """A sequence that decodes takes only the tiles of its own rows, and a prompt takes the whole block."""
         few = _fewest_queries(self.layer)
-        group = _group(self.layer)
+        group = self.layer.queries_per_kv
         whole = partial(self._attend, run, page, buffer, self.first_token, pl.Slice(0, self.queries * group))
         if few == self.queries:
             return whole()
@@ -213,7 +209,7 @@ class _Kernel:
         width = bands.values.width
         multiply = partial(lax.dot_general, precision=precision(self.q), preferred_element_type=jnp.float32)
 
-        tokens = token + lax.broadcasted_iota(jnp.int32, (rows.size, LANES), 0) // _group(layer)
+        tokens = token + lax.broadcasted_iota(jnp.int32, (rows.size, LANES), 0) // layer.queries_per_kv
         positions = jnp.where((tokens >= run.start) & (tokens < run.stop), run.position + tokens - run.start, -1)
         key_positions = page * page_size + lax.broadcasted_iota(jnp.int32, (rows.size, keys), 1)
         distances = _wide(positions, keys) - key_positions
@@ -250,7 +246,7 @@ def _launch(q: Array, cache: Array, batch: Batch, extras: Extras, layer: Attenti
     """Turns q `[kv_heads, rows, key lanes]` into `[kv_heads, rows, value lanes]`."""
     bands = Bands.of(layer)
     page_size = cache.shape[1]
-    rows = blocks.queries * _group(layer)
+    rows = blocks.queries * layer.queries_per_kv
 
     def kernel(*refs: Ref) -> None:
         _Kernel(layer, pl.program_id(0), pl.program_id(1) * blocks.queries, *refs).compute()
