@@ -55,10 +55,7 @@ def heads(query_heads: int, kv_heads: int, devices: int) -> tuple[np.ndarray, np
     group = query_heads // kv_heads
     sharers = max(1, devices // kv_heads)
     device = np.arange(devices)
-    if sharers == 1:
-        own_kv_heads = evenly(kv_heads, devices)
-    else:
-        own_kv_heads = (device[:, None] // sharers).clip(max=kv_heads - 1)
+    own_kv_heads = evenly(kv_heads, devices) if sharers == 1 else (device[:, None] // sharers).clip(max=kv_heads - 1)
     members = evenly(group, sharers)[device % sharers]  # of the group of query heads that one key-value head serves
     own_query_heads = own_kv_heads[:, :, None] * group + members[:, None, :]
     return own_query_heads.reshape(devices, -1), own_kv_heads

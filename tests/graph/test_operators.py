@@ -44,6 +44,7 @@ FUNCTIONS = {
         *call("bitwise_and bitwise_or bitwise_xor floor_divide remainder", n, n.abs()[:, :1] + 1),
         *(~n, n // 3, n % 3, n / 2, (n > 0) & ~(x > 0), sampling.hash32(n.int()), x.int()),
     ],
+    "truncation": lambda x, n: [x * torch.full((8,), 2.7, dtype=torch.int32), x.sum(1, dtype=torch.int32)],
     "activations": lambda x, n: [
         *(getattr(functional, name)(x) for name in ("silu", "gelu", "relu", "softplus", "elu", "mish", "leaky_relu")),
         functional.gelu(x, approximate="tanh"),
@@ -119,6 +120,8 @@ def test_every_pointwise_operator_is_among_them():
         lambda x, n: x - x.mean(0),
         lambda x, n: x.roll(1, 0),
         lambda x, n: x / x.shape[0],
+        lambda x, n: x / torch.full((8,), x.shape[0]),
+        lambda x, n: x + torch.arange(x.shape[0], 0, -1)[:, None],
         lambda x, n: x + x[-1],
         lambda x, n: x @ x.T,
         lambda x, n: x.T.reshape(-1, 8),

@@ -1,6 +1,7 @@
 """Translates ATen operators into nodes. Rarer operators reach this table through PyTorch's decompositions.
 
-A rule takes `out`, the type of the result, and then the operator's own arguments.
+A rule takes `out`, the type of the result, and then the operator's own arguments. Where one of those is the number of
+tokens, it is None.
 """
 
 import math
@@ -31,6 +32,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _fit(out: TensorType, x: Node) -> Node:
+    """Casts and reshapes `x` to the type `out`."""
     return b.reshape(b.cast(x, out.dtype), out.shape, out.token_dim)
 
 
@@ -117,13 +119,20 @@ def _ones(out: TensorType, *_: Any, **__: Any) -> Node:
 @rule("full", "full_like", "new_full", "scalar_tensor", "fill")
 def _full(out: TensorType, *arguments: Any, **_: Any) -> Node:
     value = arguments[-1]
-    return _expand(out, value) if isinstance(value, Node) else b.full(out, value)
+    if value is None:
+        raise UnsupportedError("computes with the number of tokens")
+    if isinstance(value, Node):
+        return _expand(out, value)
+    is_truncated = isinstance(value, float) and out.dtype != torch.bool and not out.dtype.is_floating_point
+    return b.full(out, int(value) if is_truncated else value)
 
 
 @rule("arange")
 def _arange(out: TensorType, *bounds: Any, **_: Any) -> Node:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
+    if start is None or step is None:
+        raise UnsupportedError("computes with the number of tokens")
     x = Node(Op.ARANGE, (), out.to(torch.int32))
     if step != 1:
         x = b.pointwise(Op.MUL, x, step, dtype=out.dtype)
@@ -289,6 +298,8 @@ def _reduced(op: Op, x: Node, dims: Sequence[int]) -> Node:
 
 
 def _reduction(op: Op, out: TensorType, x: Node, dim: Dims = None, *_: Any, **__: Any) -> Node:
+    if op is Op.SUM and x.dtype.is_floating_point and not out.dtype.is_floating_point:
+        x = b.cast(x, out.dtype)  # PyTorch truncates the terms, not their sum
     return _fit(out, _reduced(op, x, _dims(x, dim)))
 
 
