@@ -1,14 +1,13 @@
-"""Our own TPU kernel, for the layers that JAX's cannot serve. It was interpreted and lowered, and never compiled."""
+"""Our own TPU kernel, for the layers that JAX's cannot serve. It was interpreted and lowered, and never compiled.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+This file sizes the blocks, lays the queries out and launches. `tpu_flat_kernel` is what runs on the chip.
+"""
+
 from functools import partial
-from math import gcd
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -16,31 +15,22 @@ from optimum_tpu.arithmetic import next_power_of_two, round_up
 from optimum_tpu.graph.batch import Batch
 from optimum_tpu.graph.mixing import Attention
 from optimum_tpu.graph.splits import LANES
-from optimum_tpu.kernels.attention import portable
 from optimum_tpu.kernels.attention.tpu_bands import Bands, keys_and_values, row_shape, rows
 from optimum_tpu.kernels.attention.tpu_blocks import KEYS, VMEM_LIMIT, Blocks
-from optimum_tpu.kernels.products import precision
+from optimum_tpu.kernels.attention.tpu_flat_kernel import Kernel, Ref, fewest_queries
 from optimum_tpu.kernels.protocol import Extras, Target
 from optimum_tpu.slices import vmem_bytes
 
 __all__ = ["NAME", "attend", "keys_and_values", "row_shape", "rows", "serves"]
 NAME = "flat TPU kernel"
-Ref = Any  # to an array in one of the chip's memories
 # A row is one query head of one token. Keys are read again for each block, and a v6e needs 560 rows to hide that.
 _ROWS = 1024
 _ENOUGH_ROWS = 256
 _MOST_QUERIES = 512  # since a short prompt pays for a whole block
-_TILE_ROWS = 16  # of 16-bit numbers
-_MASKED = -1e30
 
 
 def serves(layer: Attention) -> bool:
     return not layer.selected
-
-
-def _fewest_queries(layer: Attention) -> int:
-    """Returns the fewest tokens whose rows fill whole tiles."""
-    return _TILE_ROWS // gcd(_TILE_ROWS, layer.queries_per_kv)
 
 
 def blocks_for(layer: Attention, vmem: int) -> Blocks:
@@ -58,188 +48,9 @@ def blocks_for(layer: Attention, vmem: int) -> Blocks:
         temporaries = blocks.keys * (4 * rows + 2 * widths) * 4  # one head's scores, keys and values in float32
         return pages + queries_and_results + sinks_and_slopes + softmax_state + temporaries
 
-    fewest = _fewest_queries(layer)
+    fewest = fewest_queries(layer)
     queries = max(fewest, min(_ROWS // next_power_of_two(group), _MOST_QUERIES))
     return Blocks(queries, KEYS).shrunk(bytes_of, vmem, _ENOUGH_ROWS // group, fewest)
-
-
-def _wide(x: Array, width: int) -> Array:
-    """Repeats `[rows, 128]` along the lanes."""
-    return jnp.concatenate([x] * (width // LANES), 1)
-
-
-class _Run(NamedTuple):
-    """Adjacent tokens of one sequence, within one block of queries and one of the layer's chunks."""
-
-    start: Array  # among the step's tokens
-    stop: Array
-    position: Array  # of the first
-    first_key: Array  # that any of them sees
-    stop_key: Array
-    first_page: Array  # among the sequence's pages
-    stop_page: Array
-    table_start: Array
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    """Computes one band for one block of queries, run by run. Each block of keys is copied during the one before."""
-
-    layer: Attention
-    band: Array
-    first_token: Array
-    # In SMEM.
-    positions: Ref
-    owners: Ref
-    starts: Ref
-    table: Ref  # flat
-    # Inputs and the output.
-    q: Ref  # [heads, rows, key lanes]
-    per_head: dict[str, Ref]  # sinks and slopes, as [heads, rows, 128]
-    cache: Ref  # in HBM
-    out: Ref  # [heads, rows, value lanes]
-    # Scratch.
-    buffers: Ref  # [2, pages, page size, band width]
-    semaphores: Ref
-    next_buffer: Ref  # [1], in SMEM: the one that is being filled
-    peak: Ref  # [heads, rows, 128]
-    total: Ref  # [heads, rows, 128]
-    sums: Ref  # [heads, rows, value lanes]
-
-    @property
-    def queries(self) -> int:
-        return self.q.shape[1] // self.layer.queries_per_kv
-
-    @property
-    def real_tokens(self) -> Array:
-        return self.starts[self.starts.shape[0] - 1]
-
-    def compute(self) -> None:
-        @pl.when(self.first_token == 0)
-        def start_the_first_copies() -> None:
-            self.next_buffer[0] = 0
-            self._start_run(self.first_token, 0)
-
-        # A sink is a key with a fixed score and no value, so the running softmax simply starts from it.
-        self.peak[...] = self.per_head["sinks"][...] if self.layer.sinks else jnp.full(self.peak.shape, _MASKED)
-        self.total[...] = jnp.ones(self.total.shape, jnp.float32)
-        self.sums[...] = jnp.zeros(self.sums.shape, jnp.float32)
-        stop = jnp.minimum(self.first_token + self.queries, self.real_tokens)
-        lax.while_loop(lambda token: token < stop, self._compute_run, self.first_token)
-        for head in range(self.out.shape[0]):
-            self.out[head] = (self.sums[head] / _wide(self.total[head], self.out.shape[2])).astype(self.out.dtype)
-
-    def _run_from(self, token: Array) -> _Run:
-        page_size = self.buffers.shape[2]
-        owner = self.owners[token]
-        position = self.positions[token]
-        stop = jnp.minimum(self.starts[owner + 1], token - lax.rem(token, self.queries) + self.queries)
-        if chunk := self.layer.chunk:
-            stop = jnp.minimum(stop, token - lax.rem(position, chunk) + chunk)
-        first_key = portable.first_visible(position, self.layer)
-        stop_key = position + stop - token
-        return _Run(
-            start=token,
-            stop=stop,
-            position=position,
-            first_key=first_key,
-            stop_key=stop_key,
-            first_page=lax.div(first_key, page_size),
-            stop_page=pl.cdiv(stop_key, page_size),
-            table_start=owner * (self.table.shape[0] // (self.starts.shape[0] - 1)),
-        )
-
-    def _each_copy(self, run: _Run, first_page: Array, buffer: Array | int, act: Callable[[Any], None]) -> None:
-        """Starts or awaits the copies of a block of keys. Pages past the run's last are not copied."""
-        _, pages, _, width = self.buffers.shape
-
-        @pl.loop(0, jnp.minimum(pages, run.stop_page - first_page))
-        def each_page(i: Array) -> None:
-            page = self.table[run.table_start + first_page + i]
-            lanes = (
-                slice(None) if width == self.cache.shape[2] else pl.ds(pl.multiple_of(self.band * width, LANES), width)
-            )
-            act(
-                pltpu.make_async_copy(
-                    self.cache.at[page, :, lanes], self.buffers.at[buffer, i], self.semaphores.at[buffer]
-                )
-            )
-
-    def _start_run(self, token: Array, buffer: Array | int) -> None:
-        run = self._run_from(token)
-        self._each_copy(run, run.first_page, buffer, lambda copy: copy.start())
-
-    def _compute_run(self, token: Array) -> Array:
-        """Returns the token with which the next run starts."""
-        run = self._run_from(token)
-        pages = self.buffers.shape[1]
-
-        @pl.loop(0, pl.cdiv(run.stop_page - run.first_page, pages))
-        def each_block(block: Array) -> None:
-            page = run.first_page + block * pages
-            buffer = self.next_buffer[0]
-            other = 1 - buffer
-            self.next_buffer[0] = other
-            is_last = page + pages >= run.stop_page
-            pl.when(~is_last)(lambda: self._each_copy(run, page + pages, other, lambda copy: copy.start()))
-            pl.when(is_last & (run.stop < self.real_tokens))(lambda: self._start_run(run.stop, other))
-            self._each_copy(run, page, buffer, lambda copy: copy.wait())
-            self._attend_in_fewest_rows(run, page, buffer)
-
-        return run.stop
-
-    def _attend_in_fewest_rows(self, run: _Run, page: Array, buffer: Array) -> None:
-        """A sequence that decodes takes only the tiles of its own rows, and a prompt takes the whole block."""
-        few = _fewest_queries(self.layer)
-        group = self.layer.queries_per_kv
-        whole = partial(self._attend, run, page, buffer, self.first_token, pl.Slice(0, self.queries * group))
-        if few == self.queries:
-            return whole()
-        token = run.start - lax.rem(run.start, few)
-        own_rows = pl.Slice(pl.multiple_of((token - self.first_token) * group, _TILE_ROWS), few * group)
-        pl.when(run.stop <= token + few)(partial(self._attend, run, page, buffer, token, own_rows))
-        pl.when(run.stop > token + few)(whole)
-
-    def _attend(self, run: _Run, page: Array, buffer: Array, token: Array, rows: pl.Slice) -> None:
-        """Adds the keys in a buffer, from `page` on, to the running softmax of some rows, from `token` on."""
-        layer = self.layer
-        bands = Bands.of(layer)
-        _, pages, page_size, _ = self.buffers.shape
-        keys = pages * page_size
-        width = bands.values.width
-        multiply = partial(lax.dot_general, precision=precision(self.q), preferred_element_type=jnp.float32)
-
-        tokens = token + lax.broadcasted_iota(jnp.int32, (rows.size, LANES), 0) // layer.queries_per_kv
-        positions = jnp.where((tokens >= run.start) & (tokens < run.stop), run.position + tokens - run.start, -1)
-        key_positions = page * page_size + lax.broadcasted_iota(jnp.int32, (rows.size, keys), 1)
-        distances = _wide(positions, keys) - key_positions
-        visible = (distances >= 0) & (key_positions >= run.first_key)
-        if layer.window:
-            visible &= distances < layer.window
-        # Stale rows, or another sequence's values, may hold NaN, which a weight of 0 lets through.
-        is_written = page * page_size + lax.broadcasted_iota(jnp.int32, (keys, width), 0) < run.stop_key
-        is_own = _wide(positions, width) >= 0
-
-        for head in range(bands.heads):
-            q = self.q[head, rows, :]
-            k = self.buffers[buffer, :, :, bands.keys.read(head)]
-            v = self.buffers[buffer, :, :, bands.values.read(head)]
-            k = (k.astype(jnp.float32) if layer.cache_dtype else k).reshape(keys, -1).astype(q.dtype)
-            v = jnp.where(is_written, v.astype(jnp.float32).reshape(keys, -1), 0).astype(q.dtype)
-            scores = multiply(q, k, (((1,), (1,)), ((), ()))) * layer.scale
-            if layer.softcap:
-                scores = jnp.tanh(scores / layer.softcap) * layer.softcap
-            if layer.alibi:
-                scores -= _wide(self.per_head["slopes"][head, rows, :], keys) * distances.astype(jnp.float32)
-            scores = jnp.where(visible, scores, -jnp.inf)
-            peak = self.peak[head, rows, :]
-            new_peak = jnp.maximum(peak, scores.max(1, keepdims=True))
-            weights = jnp.exp(scores - _wide(new_peak, keys))
-            decay = jnp.exp(peak - new_peak)
-            values = multiply(weights.astype(v.dtype), v, (((1,), (0,)), ((), ())))
-            self.peak[head, rows, :] = new_peak
-            self.total[head, rows, :] = self.total[head, rows, :] * decay + weights.sum(1, keepdims=True)
-            self.sums[head, rows, :] = self.sums[head, rows, :] * _wide(decay, width) + jnp.where(is_own, values, 0)
 
 
 def _launch(q: Array, cache: Array, batch: Batch, extras: Extras, layer: Attention, blocks: Blocks, vmem: int) -> Array:
@@ -249,7 +60,7 @@ def _launch(q: Array, cache: Array, batch: Batch, extras: Extras, layer: Attenti
     rows = blocks.queries * layer.queries_per_kv
 
     def kernel(*refs: Ref) -> None:
-        _Kernel(layer, pl.program_id(0), pl.program_id(1) * blocks.queries, *refs).compute()
+        Kernel(layer, pl.program_id(0), pl.program_id(1) * blocks.queries, *refs).compute()
 
     def for_each_row(x: Array) -> Array:
         tiled = jnp.tile(x.astype(jnp.float32).reshape(layer.kv_heads, -1), (1, blocks.queries))
@@ -295,7 +106,7 @@ def _no_larger_than_needed(blocks: Blocks, layer: Attention, batch: Batch, page_
     if reach := layer.window or layer.chunk:
         seen = min(seen, reach + page_size)
     return Blocks(
-        queries=min(blocks.queries, round_up(len(batch.positions), _fewest_queries(layer))),
+        queries=min(blocks.queries, round_up(len(batch.positions), fewest_queries(layer))),
         keys=round_up(min(blocks.keys, seen), max(page_size, LANES)),
     )
 
