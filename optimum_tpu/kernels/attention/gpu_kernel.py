@@ -1,5 +1,6 @@
 """What one block of the GPU's attention computes: a few tokens of one sequence, for one key-value head."""
 
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from optimum_tpu.kernels.attention.gpu_blocks import FEW_ROWS, Blocks
 from optimum_tpu.kernels.attention.portable import first_visible
 from optimum_tpu.kernels.products import precision
 
+_Lanes = tuple[Array, Array | bool]  # indices `[1, n]`, and which of them are real
 _MASKED = -1e30
 _LOG2_E = 1.4426950408889634
 _LARGEST_TOTAL = 2.0**80  # of weights under a fixed peak. Times any value, it is still finite.
@@ -27,8 +29,8 @@ class _Softmax(NamedTuple):
     out: Array  # the weighted sum of the values
 
 
-def _lanes(start: int, stop: int) -> tuple[Array, Array | bool]:
-    """Returns `[1, n]` indices for a range, and which of them are real. Triton's blocks are powers of two."""
+def _lanes(start: int, stop: int) -> _Lanes:
+    """Returns the indices of a range, padded to a power of two, as Triton's blocks must be."""
     lanes = start + jnp.arange(max(16, pl.next_power_of_2(stop - start)))[None]
     return lanes, True if lanes.size == stop - start else lanes < stop
 
@@ -62,15 +64,12 @@ def kernel(*refs: Any, layer: Attention, page_size: int, blocks: Blocks, interpr
     """Computes a tile of tokens, with all their query heads, over one share of their keys."""
     q_ref, cache_ref, tiles_ref, positions_ref, table_ref = refs[:5]
     out_ref, weight_ref = refs[-2:]
-    keys = blocks.keys
     head = pl.program_id(0)
     split = pl.program_id(2)
-    tile = pl.num_programs(1) - 1 - pl.program_id(1)  # a prompt's last tiles have the most keys, so they start first
-    sequence, token, count = (tiles_ref[i, tile] for i in range(3))
+    index = pl.num_programs(1) - 1 - pl.program_id(1)  # a prompt's last tiles have the most keys, so they start first
+    sequence, token, count = (tiles_ref[i, index] for i in range(3))
     group = layer.queries_per_kv
     padded_group = pl.next_power_of_2(group)
-    multiply = partial(lax.dot_general, precision=precision(q_ref), preferred_element_type=jnp.float32)
-    factor = (layer.softcap or layer.scale) * _LOG2_E
     # One instruction widens two numbers of 8 bits to float16, and none does so to bfloat16.
     dtype = jnp.float16 if layer.cache_dtype and layer.dtype.itemsize == 2 else q_ref.dtype
 
@@ -84,85 +83,155 @@ def kernel(*refs: Any, layer: Attention, page_size: int, blocks: Blocks, interpr
         key_pieces = [_lanes(*piece) for piece in _key_pieces(layer)]
         value_lanes, value_real = _lanes(0, layer.value_size)
         q = [_load(q_ref.at[place, lanes], real & is_real).astype(dtype) for lanes, is_real in key_pieces]
-        position = positions_ref[token]
-        positions = position + jnp.minimum(offset, count - 1)
-        last = position + count - 1
-        first = first_visible(positions, layer)
-        local = bool(layer.window or layer.chunk)
-
-        def first_row(i: Array) -> Array:
-            """Returns where block i of the sequence's keys starts in the cache."""
-            return table_ref[sequence, lax.div(i * keys, page_size)] * page_size + lax.rem(i * keys, page_size)
-
-        def add_keys(i: Array, start_row: Array, state: _Softmax, masked: bool, keep_peak: bool = False) -> _Softmax:
-            cache_rows = start_row + jnp.arange(keys)[:, None]
-            written = i * keys + jnp.arange(keys)[:, None] <= last if masked else True
-
-            def read(lanes: Array, is_real: Array | bool) -> Array:
-                return _load(cache_ref.at[cache_rows, lanes], written & is_real).astype(dtype)
-
-            k = [read(head * layer.key_size + lanes, is_real) for lanes, is_real in key_pieces]
-            scores = reduce(jnp.add, (multiply(*pair, (((1,), (1,)), ((), ()))) for pair in zip(q, k)))
-            if layer.softcap:
-                scores = jnp.tanh(scores * (layer.scale / layer.softcap))
-            if masked:
-                places = i * keys + jnp.arange(keys)[None]
-                visible = (places <= positions) & (places >= first) if local else places <= positions
-                scores = jnp.where(visible, scores, -jnp.inf)
-            peak, total, out = state
-            if not keep_peak:
-                peak = jnp.maximum(peak, scores.max(1) * factor)
-                decay = jnp.exp2(state.peak - peak)
-                total *= decay
-                out *= decay[:, None]
-            weights = _exp2(scores, factor, -peak[:, None], interpret)
-            first_value = layer.kv_heads * layer.key_size + head * layer.value_size
-            v = k[0] if layer.values_in_keys else read(first_value + value_lanes, value_real)
-            out += multiply(weights.astype(dtype), v, (((1,), (0,)), ((), ())))
-            return _Softmax(peak, total + weights.sum(1), out)
-
-        def loop(begin: Array, end: Array, state: _Softmax, masked: bool) -> _Softmax:
-            return lax.fori_loop(begin, end, lambda i, state: add_keys(i, first_row(i), state, masked), state)
-
-        def long_loop(begin: Array, end: Array, state: _Softmax) -> _Softmax:
-            """Looks each page up a turn ahead, so that all the stages can go to its keys, and keeps the peak.
-
-            bfloat16 has the range for weights far above 1, so a peak that is too low costs no precision.
-            """
-
-            def turn(i: Array, carry: tuple[_Softmax, Array]) -> tuple[_Softmax, Array]:
-                state, start_row = carry
-                ahead = first_row(jnp.minimum(i + 1, end - 1))
-                return add_keys(i, start_row, state, masked=False, keep_peak=dtype == jnp.bfloat16), ahead
-
-            return lax.fori_loop(begin, end, turn, (state, first_row(jnp.minimum(begin, end - 1))))[0]
-
-        # In blocks of keys: this block's share, and the part of it that all the tile's tokens see, which needs no mask.
-        begin = lax.div(first_visible(position, layer), keys)
-        end = lax.div(last, keys) + 1
-        share = lax.div(end - begin + blocks.splits - 1, blocks.splits)
-        begin += split * share  # in this form the compiler sees that it is not negative, which saves registers
-        end = jnp.maximum(begin, jnp.minimum(begin + share, end))
-        common_begin = jnp.clip(lax.div(first_visible(last, layer) + keys - 1, keys), begin, end) if local else begin
-        if blocks.is_long:  # the first of those gives each row its peak
-            common_begin = jnp.minimum(common_begin + 1, end)
-        common_end = jnp.clip(lax.div(position + 1, keys), common_begin, end)
-
-        zeros = jnp.zeros(len(row), jnp.float32)
-        state = empty = _Softmax(zeros + _MASKED, zeros, jnp.zeros((len(row), value_lanes.size), jnp.float32))
-        if blocks.is_long:
-            state = long_loop(common_begin, common_end, loop(begin, common_begin, state, masked=True))
-            is_in_range = state.total.max() < _LARGEST_TOTAL  # or the last loop starts over
-            state = jax.tree.map(partial(jnp.where, is_in_range), state, empty)
-            begin = jnp.where(is_in_range, common_end, begin)
-        elif len(row) > FEW_ROWS:  # fewer are bound by reading, and not by arithmetic
-            if local:
-                state = loop(begin, common_begin, state, masked=True)
-            state = loop(common_begin, common_end, state, masked=False)
-            begin = common_end
-        peak, total, out = loop(begin, end, state, masked=True)
+        first_position = positions_ref[token]
+        positions = first_position + jnp.minimum(offset, count - 1)
+        last_position = first_position + count - 1
+        tile = _Tile(
+            layer=layer,
+            blocks=blocks,
+            page_size=page_size,
+            interpret=interpret,
+            cache_ref=cache_ref,
+            table_ref=table_ref,
+            sequence=sequence,
+            head=head,
+            q=q,
+            key_pieces=key_pieces,
+            value_piece=(value_lanes, value_real),
+            first_position=first_position,
+            last_position=last_position,
+            positions=positions,
+            first_keys=first_visible(positions, layer),
+        )
+        peak, total, out = tile.attend(split)
 
         out = out * (1 / jnp.where(total > 0, total, 1))[:, None]
         place += split * len(q_ref)
         plgpu.store(out_ref.at[place, value_lanes], out.astype(out_ref.dtype), mask=real & value_real)
         plgpu.store(weight_ref.at[place], ((peak + jnp.log2(total)) / _LOG2_E)[:, None], mask=real)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tile:
+    """A tile's queries, and the loops over its keys. A row is one query head of one token."""
+
+    layer: Attention
+    blocks: Blocks
+    page_size: int
+    interpret: bool
+    cache_ref: Any
+    table_ref: Any
+    sequence: Array
+    head: Array  # of keys and values
+    q: list[Array]  # [rows, lanes] for each piece of a key, in the type of the products
+    key_pieces: list[_Lanes]
+    value_piece: _Lanes
+    first_position: Array
+    last_position: Array
+    positions: Array  # [rows, 1]
+    first_keys: Array  # [rows, 1]: the first position that each row sees
+
+    @property
+    def _is_local(self) -> bool:
+        return bool(self.layer.window or self.layer.chunk)
+
+    def attend(self, split: Array) -> _Softmax:
+        """Returns the softmax over one of the `blocks.splits` shares of the keys."""
+        begin, common_begin, common_end, end = self._key_blocks(split)
+        rows = len(self.positions)
+        value_lanes, _ = self.value_piece
+        zeros = jnp.zeros(rows, jnp.float32)
+        state = empty = _Softmax(zeros + _MASKED, zeros, jnp.zeros((rows, value_lanes.size), jnp.float32))
+        if self.blocks.is_long:
+            state = self._loop(begin, common_begin, state, masked=True)
+            state = self._long_loop(common_begin, common_end, state)
+            is_in_range = state.total.max() < _LARGEST_TOTAL  # or the last loop starts over
+            state = jax.tree.map(partial(jnp.where, is_in_range), state, empty)
+            begin = jnp.where(is_in_range, common_end, begin)
+        elif rows > FEW_ROWS:  # fewer are bound by reading, and not by arithmetic
+            if self._is_local:
+                state = self._loop(begin, common_begin, state, masked=True)
+            state = self._loop(common_begin, common_end, state, masked=False)
+            begin = common_end
+        return self._loop(begin, end, state, masked=True)
+
+    def _key_blocks(self, split: Array) -> tuple[Array, Array, Array, Array]:
+        """Returns four bounds in blocks of keys, in rising order.
+
+        The outer two enclose the share. The inner two enclose what all the tile's tokens see, which needs no mask.
+        """
+        keys = self.blocks.keys
+        splits = self.blocks.splits
+        begin = lax.div(first_visible(self.first_position, self.layer), keys)
+        end = lax.div(self.last_position, keys) + 1
+        share = lax.div(end - begin + splits - 1, splits)
+        begin += split * share  # in this form the compiler sees that it is not negative, which saves registers
+        end = jnp.maximum(begin, jnp.minimum(begin + share, end))
+        common_begin = begin
+        if self._is_local:
+            first_common_key = first_visible(self.last_position, self.layer)
+            common_begin = jnp.clip(lax.div(first_common_key + keys - 1, keys), begin, end)
+        if self.blocks.is_long:  # the first of those gives each row its peak
+            common_begin = jnp.minimum(common_begin + 1, end)
+        common_end = jnp.clip(lax.div(self.first_position + 1, keys), common_begin, end)
+        return begin, common_begin, common_end, end
+
+    def _loop(self, begin: Array, end: Array, state: _Softmax, masked: bool) -> _Softmax:
+        return lax.fori_loop(begin, end, lambda i, state: self._add_keys(i, self._start_row(i), state, masked), state)
+
+    def _long_loop(self, begin: Array, end: Array, state: _Softmax) -> _Softmax:
+        """Adds keys that need no mask, and looks each page up a turn ahead, so that all the stages can go to its keys.
+
+        bfloat16 keeps the peak. It has the range for weights far above 1, so a peak that is too low costs no precision.
+        """
+        keep_peak = self.q[0].dtype == jnp.bfloat16
+
+        def turn(i: Array, carry: tuple[_Softmax, Array]) -> tuple[_Softmax, Array]:
+            state, start_row = carry
+            ahead = self._start_row(jnp.minimum(i + 1, end - 1))
+            return self._add_keys(i, start_row, state, masked=False, keep_peak=keep_peak), ahead
+
+        state, _ = lax.fori_loop(begin, end, turn, (state, self._start_row(jnp.minimum(begin, end - 1))))
+        return state
+
+    def _start_row(self, i: Array) -> Array:
+        """Returns where block i of the sequence's keys starts in the cache."""
+        keys = self.blocks.keys
+        page = self.table_ref[self.sequence, lax.div(i * keys, self.page_size)]
+        return page * self.page_size + lax.rem(i * keys, self.page_size)
+
+    def _add_keys(self, i: Array, start_row: Array, state: _Softmax, masked: bool, keep_peak: bool = False) -> _Softmax:
+        """Adds block i of the sequence's keys to the running softmax."""
+        layer = self.layer
+        keys = self.blocks.keys
+        dtype = self.q[0].dtype
+        multiply = partial(lax.dot_general, precision=precision(self.q[0]), preferred_element_type=jnp.float32)
+        factor = (layer.softcap or layer.scale) * _LOG2_E
+        cache_rows = start_row + jnp.arange(keys)[:, None]
+        written = i * keys + jnp.arange(keys)[:, None] <= self.last_position if masked else True
+
+        def read(lanes: Array, is_real: Array | bool) -> Array:
+            return _load(self.cache_ref.at[cache_rows, lanes], written & is_real).astype(dtype)
+
+        k = [read(self.head * layer.key_size + lanes, is_real) for lanes, is_real in self.key_pieces]
+        scores = reduce(jnp.add, (multiply(*pair, (((1,), (1,)), ((), ()))) for pair in zip(self.q, k)))
+        if layer.softcap:
+            scores = jnp.tanh(scores * (layer.scale / layer.softcap))
+        if masked:
+            places = i * keys + jnp.arange(keys)[None]
+            visible = places <= self.positions
+            if self._is_local:
+                visible &= places >= self.first_keys
+            scores = jnp.where(visible, scores, -jnp.inf)
+        peak, total, out = state
+        if not keep_peak:
+            peak = jnp.maximum(peak, scores.max(1) * factor)
+            decay = jnp.exp2(state.peak - peak)
+            total *= decay
+            out *= decay[:, None]
+        weights = _exp2(scores, factor, -peak[:, None], self.interpret)
+        first_value = layer.kv_heads * layer.key_size + self.head * layer.value_size
+        value_lanes, value_real = self.value_piece
+        v = k[0] if layer.values_in_keys else read(first_value + value_lanes, value_real)
+        out += multiply(weights.astype(dtype), v, (((1,), (0,)), ((), ())))
+        return _Softmax(peak, total + weights.sum(1), out)
