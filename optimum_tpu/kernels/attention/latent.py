@@ -102,7 +102,7 @@ class LatentMixer:
         """Expands the long chunks, as far as the scratch cache holds their sequences, and absorbs the others."""
         sizes = jnp.diff(batch.starts)
         is_long = sizes > max(1, layer.break_even)
-        _, page_counts = _visible_pages(batch, layer, cache.shape[1])
+        _, page_counts = _page_ranges(batch, layer, cache.shape[1])
         expands = is_long & (running_sum(jnp.where(is_long, page_counts, 0)) <= scratch.pages)
 
         short = Subset.of(batch, (sizes > 0) & ~expands)
@@ -122,7 +122,7 @@ class LatentMixer:
         """Lays the sequences end to end in the scratch cache, for one group of heads after another."""
         page_size = cache.shape[1]
         heads = scratch.layer.heads
-        first_pages, page_counts = _visible_pages(batch, layer, page_size)
+        first_pages, page_counts = _page_ranges(batch, layer, page_size)
         stops = running_sum(page_counts)
         shifts = stops - page_counts - first_pages  # from a page's place in its sequence to that in the scratch cache
         page = jnp.arange(scratch.pages)
@@ -166,7 +166,7 @@ class LatentMixer:
         return keys[:, 0].astype(jax_dtype(layer.dtype))
 
 
-def _visible_pages(batch: Batch, layer: Attention, page_size: int) -> tuple[Array, Array]:
+def _page_ranges(batch: Batch, layer: Attention, page_size: int) -> tuple[Array, Array]:
     """Returns, for each sequence, the first of its pages that its chunk attends to, and how many they are."""
     first = first_visible(batch.lengths - jnp.diff(batch.starts), layer) // page_size
     return first, ceil_div(batch.lengths, page_size) - first

@@ -8,4 +8,5 @@ from optimum_tpu.kernels.protocol import Platform
 
 def experts_path(tuned: bool, platform: Platform) -> ModuleType:
     """Returns the module whose `grouped_product` to use. It is imported here, since a JAX may lack another's Pallas."""
-    return import_module(f"{__name__}.{platform if tuned and platform != 'cpu' else 'portable'}")
+    module = platform if tuned and platform != "cpu" else "portable"
+    return import_module(f"{__name__}.{module}")

@@ -1,7 +1,7 @@
 """The grouped product of experts as a Pallas kernel for a GPU. An expert with no token is never read."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,14 @@ from optimum_tpu.kernels.tiles import tiles
 NAME = "GPU kernel"
 
 
-def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, block: tuple[int, int, int]) -> None:
-    """Computes `width` columns for one tile of `size` rows, `depth` inputs at a time."""
+class _Block(NamedTuple):
+    rows: int
+    inputs: int  # that are multiplied at a time
+    outputs: int
+
+
+def _kernel(rows_ref: Any, weight_ref: Any, tiles_ref: Any, out_ref: Any, *, block: _Block) -> None:
+    """Computes some of the outputs for one tile of rows."""
     size, depth, width = block
     inputs = rows_ref.shape[1]
     outputs = out_ref.shape[1]
@@ -49,12 +55,12 @@ def grouped_product(rows: Array, weight: Array, ids: Array, dtype: np.dtype, int
     widen_offsets()
     experts, _, outputs = weight.shape
     size = min(128, max(16, pl.next_power_of_2(len(rows) // experts + 1)))
-    block = (size, 128 // rows.dtype.itemsize, 128)
+    block = _Block(rows=size, inputs=128 // rows.dtype.itemsize, outputs=128)
     work = tiles(first_rows(ids, experts), len(rows), size)
     return pl.pallas_call(
         partial(_kernel, block=block),
         out_shape=jax.ShapeDtypeStruct((len(rows), outputs), dtype),
-        grid=(pl.cdiv(outputs, block[2]), work.shape[1]),
+        grid=(pl.cdiv(outputs, block.outputs), work.shape[1]),
         compiler_params=plgpu.CompilerParams(num_warps=8 if size == 128 else 4, num_stages=3 if size == 128 else 4),
         interpret=interpret,
         name="grouped_product",

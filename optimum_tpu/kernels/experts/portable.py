@@ -21,14 +21,13 @@ _TILE_ROWS = 32
 def grouped_product(rows: Array, weight: Array, ids: Array, dtype: np.dtype) -> Array:
     """Multiplies the dispatched rows `[T * k, in]` by their experts' matrices `[experts, in, out]`."""
     experts, _, outputs = weight.shape
-    return by_tiles(rows, lambda expert: weight[expert], (experts, outputs), ids, dtype)
+    return by_tiles(rows, lambda expert: weight[expert], experts, outputs, ids, dtype)
 
 
 def by_tiles(
-    rows: Array, matrix_of: Callable[[Array], Array], sizes: tuple[int, int], ids: Array, dtype: np.dtype
+    rows: Array, matrix_of: Callable[[Array], Array], experts: int, outputs: int, ids: Array, dtype: np.dtype
 ) -> Array:
-    """Does the same with each matrix `[in, out]` made as it is needed. `sizes` counts the experts and the outputs."""
-    experts, outputs = sizes
+    """Multiplies dispatched rows by their experts' matrices `[in, out]`, each of which is made as it is needed."""
     size = min(len(ids), _TILE_ROWS)
     expert, first, count = tiles(first_rows(ids, experts), len(rows), size)
     padded = jnp.pad(rows, ((0, size), (0, 0)))

@@ -50,15 +50,21 @@ def tiling(layer: QuantizedProduct, rows: int) -> Tiling:
     usual_rows = rows // layer.experts + 1 if layer.experts else rows
     size = min(max(_FEWEST_ROWS, pl.next_power_of_2(usual_rows)), 64 if bits == 8 else 128)
     programs = most_tiles(rows, layer.experts or 1, size) * layer.outputs // _OUTPUTS
-    programs_per_core = 2 if size >= 64 else 7 if (size, bits) == (_FEWEST_ROWS, 4) else 4  # as its registers allow
-    shares = min(programs_per_core * _CORES // programs, blocks // _FEWEST_BLOCKS)
+    shares = min(_programs_per_core(size, bits) * _CORES // programs, blocks // _FEWEST_BLOCKS)
     share_blocks = ceil_div(blocks, max(1, shares))
     return Tiling(size, ceil_div(blocks, share_blocks), share_blocks)
 
 
+def _programs_per_core(rows: int, bits: int) -> int:
+    """Returns how many programs with tiles of this many rows a core's registers hold."""
+    if rows >= 64:
+        return 2
+    return 7 if rows == _FEWEST_ROWS and bits == 4 else 4
+
+
 @partial(jax.jit, static_argnames=("layer", "target", "dtype", "interpret"))
 def product(layer: QuantizedProduct, arrays: Arrays, target: Target, dtype: np.dtype, interpret: bool = False) -> Array:
-    """Does what `portable.product` does. The rows may also be in fp8, if the values are."""
+    """Multiplies the rows `x` by the matrix, as `portable.product` does. The rows may also be in fp8, if the values are."""
     widen_offsets()
     x = arrays["x"]
     sizes = tiling(layer, len(x))
@@ -84,7 +90,9 @@ def _kernel(refs: Mapping[str, Any], out_ref: Any, *, layer: QuantizedProduct, s
     if layer.experts:
         expert, first, count = (refs["tiles"][i, tile] for i in range(3))
     else:
-        expert, first, count = 0, tile * sizes.rows, jnp.minimum(sizes.rows, len(refs["x"]) - tile * sizes.rows)
+        expert = 0
+        first = tile * sizes.rows
+        count = jnp.minimum(sizes.rows, len(refs["x"]) - tile * sizes.rows)
     offsets = jnp.arange(sizes.rows)
     rows = first + jnp.minimum(offsets, count - 1)
     outputs = pl.ds(column * _OUTPUTS, _OUTPUTS)
@@ -114,15 +122,16 @@ def _kernel(refs: Mapping[str, Any], out_ref: Any, *, layer: QuantizedProduct, s
         return strips
 
     first_block = share * sizes.blocks
-    # The sums are fewer than the values if there are few rows. And the scales of 8 bits may be too small for float16.
-    scales_sums = (sizes.rows == _FEWEST_ROWS and group >= WORDS) or element.bits == 8
+    # Scales apply to the sums, and not to the values, where the sums are fewer. So do those of 8 bits, which may be too
+    # small for float16.
+    scale_last = (sizes.rows == _FEWEST_ROWS and group >= WORDS) or element.bits == 8
 
     def accumulate(i: Array, state: tuple[Array, list[Arrays]]) -> tuple[Array, list[Arrays]]:
         sums, groups = state
         block = first_block + i
         next_groups = groups_of(block + 1)  # Triton fetches the values ahead by itself, but not these
         for strips, own in zip(strips_of(jnp.minimum(block, blocks - 1)), groups):
-            sums = _add_group(sums, strips, own, scales_sums, interpret)
+            sums = _add_group(sums, strips, own, scale_last, interpret)
         return sums, next_groups
 
     @pl.when(count > 0)
@@ -141,8 +150,8 @@ def _planes(values: Array, element: Element, dtype: np.dtype, interpret: bool) -
     return gpu_instructions.planes(values, element, dtype)
 
 
-def _add_group(sums: Array, strips: list[Strip], group: Arrays, scales_sums: bool, interpret: bool) -> Array:
-    """Adds one group's products to `[outputs, rows]`. Scaling its sums, not its values, takes more registers."""
+def _add_group(sums: Array, strips: list[Strip], group: Arrays, scale_last: bool, interpret: bool) -> Array:
+    """Adds one group's products to `[outputs, rows]`. `scale_last` scales their sum, which takes more registers."""
     scales = portable.scale_numbers(group["scales"])[:, None]
 
     def product(numbers: Array, x: Array) -> Array:
@@ -150,9 +159,9 @@ def _add_group(sums: Array, strips: list[Strip], group: Arrays, scales_sums: boo
             return gpu_instructions.fp8_product(numbers, x)
         if "zeros" in group:
             numbers -= group["zeros"].astype(x.dtype)[:, None]
-        if not scales_sums:
+        if not scale_last:
             numbers *= scales.astype(x.dtype)
         return lax.dot_general(numbers, x, products.CONTRACT, preferred_element_type=jnp.float32)
 
     terms = [product(*strip) for strip in strips]
-    return sums + reduce(jnp.add, terms) * scales if scales_sums else reduce(jnp.add, terms, sums)
+    return sums + reduce(jnp.add, terms) * scales if scale_last else reduce(jnp.add, terms, sums)

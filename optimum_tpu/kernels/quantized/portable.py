@@ -26,24 +26,29 @@ def product(layer: QuantizedProduct, arrays: Arrays, target: Target, dtype: np.d
     The result is in `dtype` or in float32.
     """
     x = arrays["x"]
-    parts = {name: arrays[name] for name in ("values", "scales", "zeros") if name in arrays}
+    parts = grouped_parts(arrays)
     if layer.experts:
 
         def matrix(expert: Array) -> Array:
             return expanded(layer, {name: part[expert] for name, part in parts.items()}).T
 
-        return by_tiles(x, matrix, (layer.experts, layer.outputs), arrays["ids"], dtype)
+        return by_tiles(x, matrix, layer.experts, layer.outputs, arrays["ids"], dtype)
 
-    def rows(start: Array | int, size: int) -> Array:
+    def some_outputs(start: Array | int, size: int) -> Array:
         def own(name: str, part: Array) -> Array:
             return lax.dynamic_slice_in_dim(part, start, size, layer.output_dim(name) % part.ndim)
 
         return expanded(layer, {name: own(name, part) for name, part in parts.items()})
 
     if target.platform == "cpu":
-        return products.widening(x, rows, (layer.outputs, layer.inputs))
+        return products.widening(x, some_outputs, (layer.outputs, layer.inputs))
     weight = expanded(layer, parts) + products.zero_after(x)
     return products.linear(target.platform, x, weight.astype(x.dtype), dtype)
+
+
+def grouped_parts(arrays: Arrays) -> Arrays:
+    """Picks the arrays that a matrix with groups is expanded from."""
+    return {name: arrays[name] for name in ("values", "scales", "zeros") if name in arrays}
 
 
 def expanded(layer: QuantizedProduct, parts: Arrays) -> Array:
@@ -64,7 +69,7 @@ def _numbers(values: Array, element: Element) -> Array:
 
 
 def planes(values: Array, element: Element) -> list[Array]:
-    """Returns the same numbers as a list of planes, for a kernel. Values of 8 bits have one."""
+    """Returns the float32 numbers in each plane of `values`, for a kernel. Values of 8 bits have one plane."""
     if element is Element.FP8:
         return [values.astype(jnp.float32)]
     wide = values.astype(jnp.int32)

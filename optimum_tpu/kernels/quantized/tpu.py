@@ -36,9 +36,9 @@ def serves(layer: QuantizedProduct) -> bool:
 
 @partial(jax.jit, static_argnames=("layer", "target", "dtype"))
 def product(layer: QuantizedProduct, arrays: Arrays, target: Target, dtype: np.dtype) -> Array:
-    """Does what `portable.product` does."""
+    """Multiplies the rows `x` by the matrix, as `portable.product` does."""
     x = arrays["x"]
-    parts = {name: arrays[name] for name in ("values", "scales", "zeros") if name in arrays}
+    parts = portable.grouped_parts(arrays)
     size = min(max(_FEWEST_ROWS, pl.next_power_of_2(len(x) // (layer.experts or 1))), _MOST_ROWS)
     if not layer.experts:
         count = ceil_div(len(x), size)

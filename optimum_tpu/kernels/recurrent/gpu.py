@@ -36,9 +36,9 @@ class GpuRecurrence:
     name = "GPU kernel"
 
     def serves(self, layer: Recurrence) -> bool:
-        """Triton's blocks are powers of two."""
-        is_power_of_two = layer.key_size == pl.next_power_of_2(layer.key_size)
-        return is_power_of_two and layer.key_size % _SMALLEST_PRODUCT == layer.value_size % _SMALLEST_PRODUCT == 0
+        is_power_of_two = layer.key_size == pl.next_power_of_2(layer.key_size)  # as Triton's blocks must be
+        fills_products = all(size % _SMALLEST_PRODUCT == 0 for size in (layer.key_size, layer.value_size))
+        return is_power_of_two and fills_products
 
     def state(self, layer: Recurrence) -> StateSpec:
         return slots.spec((layer.heads, layer.key_size, layer.value_size), torch.float32)
