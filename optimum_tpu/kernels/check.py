@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from optimum_tpu.graph.batch import Batch, Spans
 from optimum_tpu.graph.layers import GroupedProduct
@@ -27,37 +28,49 @@ def attention_error(
     random = np.random.default_rng(0)
     dtype = jax_dtype(layer.dtype)
     cache_dtype = jax_dtype(layer.stored_dtype)
-    longest = max(stop for _, stop in spans)
-    table = random.permutation((len(spans) + 1) * (longest // page_size + 1)).reshape(len(spans) + 1, -1)
+    table_rows = len(spans) + 1
+    pages_per_sequence = max(stop for _, stop in spans) // page_size + 1
+    table = random.permutation(table_rows * pages_per_sequence).reshape(table_rows, -1)
 
     def normal(*shape: int) -> np.ndarray:
         return random.normal(size=shape).astype(dtype).astype(float)
 
-    def packed(chunks: list[np.ndarray], tokens: int) -> jnp.ndarray:
-        real = np.concatenate(chunks)
-        return jnp.asarray(np.pad(real, ((0, tokens - len(real)), (0, 0), (0, 0)), constant_values=np.nan), dtype)
-
+    # For each sequence: the queries of its chunk, and the keys and values of all its tokens.
     q = [normal(stop - start, layer.heads, layer.key_size) for start, stop in spans]
     k = [normal(stop, layer.kv_heads, layer.key_size) for _, stop in spans]
     v = [x[..., : layer.value_size] if layer.values_in_keys else normal(*x.shape[:2], layer.value_size) for x in k]
     per_head = {"sinks": random.normal(size=layer.heads), "slopes": np.geomspace(0.5, 0.005, layer.heads)}
 
+    def write(cache: Array, step: Spans, step_tokens: int) -> Array:
+        keys = _packed([x[start:stop] for x, (start, stop) in zip(k, step)], step_tokens, dtype)
+        values = _packed([x[start:stop] for x, (start, stop) in zip(v, step)], step_tokens, dtype)
+        return mixer.write(layer, cache, keys, values, Batch.of(step, step_tokens, table, page_size, table.size))
+
     cache = jnp.full((table.size, page_size, *mixer.path.row_shape(layer)), jnp.nan, cache_dtype)
     earlier = [(0, max(1, start)) for start, _ in spans]
-    for step, size in ((earlier, sum(stop for _, stop in earlier)), (spans, tokens)):
-        batch = Batch.of(step, size, table, page_size, table.size)
-        keys, values = (packed([x[start:stop] for x, (start, stop) in zip(whole, step)], size) for whole in (k, v))
-        cache = mixer.write(layer, cache, keys, values, batch)
-    freed = [
-        pages[: _visible(start, stop, layer)[0].argmax() // page_size] for pages, (start, stop) in zip(table, spans)
-    ]
-    cache = cache.at[np.concatenate(freed)].set(jnp.nan)
+    cache = write(cache, earlier, sum(stop for _, stop in earlier))
+    cache = write(cache, spans, tokens)
+    cache = cache.at[_freed_pages(layer, spans, table, page_size)].set(jnp.nan)
+
+    batch = Batch.of(spans, tokens, table, page_size, table.size)
     extras = {name: jnp.asarray(x, jnp.float32) for name, x in per_head.items() if name in layer.input_names}
-    result = (attend or mixer.path.attend)(packed(q, tokens), cache, batch, extras, layer, target)
+    result = (attend or mixer.path.attend)(_packed(q, tokens, dtype), cache, batch, extras, layer, target)
 
     k, v = ([x.astype(cache_dtype).astype(float) for x in whole] for whole in (k, v))
     expected = np.concatenate([_dense(q[i], k[i], v[i], per_head, layer) for i in range(len(spans))])
     return float(np.abs(np.asarray(result, float)[: len(expected)] - expected).max())
+
+
+def _packed(chunks: list[np.ndarray], tokens: int, dtype: np.dtype) -> Array:
+    """Lays chunks `[n, heads, size]` end to end, and pads them to `tokens` with NaN."""
+    real = np.concatenate(chunks)
+    return jnp.asarray(np.pad(real, ((0, tokens - len(real)), (0, 0), (0, 0)), constant_values=np.nan), dtype)
+
+
+def _freed_pages(layer: Attention, spans: Spans, table: np.ndarray, page_size: int) -> np.ndarray:
+    """Lists the pages that lie wholly before what each chunk's first token sees."""
+    first_keys = (_visible(start, stop, layer)[0].argmax() for start, stop in spans)
+    return np.concatenate([pages[: first_key // page_size] for pages, first_key in zip(table, first_keys)])
 
 
 def _visible(start: int, stop: int, layer: Attention) -> np.ndarray:
