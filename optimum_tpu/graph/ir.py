@@ -118,7 +118,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """What is needed to get `outputs` from `inputs`. Any node can be an input, so cutting a graph copies nothing."""
+    """The nodes that compute `outputs` from `inputs`. Any node can be an input, so cutting a graph copies nothing."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]

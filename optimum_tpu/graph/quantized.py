@@ -44,7 +44,7 @@ class QuantizedProduct:
     outputs_last: bool = False  # the last two dimensions of `values` are swapped
     experts: int | None = None  # as an id, it stands for an expert on another device
     experts_per_token: int = 1
-    share: float = 1.0  # of the experts, that one token is routed to
+    share: float = 1.0  # the fraction of the experts that one token is routed to
     tuned: bool = True  # whether a tuned kernel may serve it
 
     def __str__(self) -> str:

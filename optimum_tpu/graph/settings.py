@@ -75,7 +75,7 @@ class Experts:
     count: int  # as an id, it stands for an expert on another device
     width: int  # of an expert's hidden layer, from which the sharding plan follows
     down: bool = False  # whether the product is the one that leaves the hidden layer
-    share: float = 1.0  # of the experts, that one token is routed to
+    share: float = 1.0  # the fraction of the experts that one token is routed to
     divisible: bool = True  # whether devices may share an expert, each with some of its hidden units
     tuned: bool = True  # whether a tuned kernel may compute the product
 

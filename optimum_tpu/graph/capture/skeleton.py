@@ -60,6 +60,7 @@ def from_module(source: Any, dtype: torch.dtype) -> Any:
 
 
 def _plugged(module: Any, dtype: torch.dtype) -> Any:
+    """Plugs the stand-ins in, and widens the tensors that transformers keeps in float32."""
     for layer in module.modules():
         if isinstance(config := getattr(layer, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation = config._experts_implementation = NAME

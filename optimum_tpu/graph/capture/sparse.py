@@ -29,7 +29,7 @@ MASK_FUNCTION = "build_attention_mask_from_topk"
 
 
 def _no_padding(config: Any, inputs_embeds: Tensor, attention_mask: Tensor | None) -> None:
-    """Stands in for that count."""
+    """Stands in for the mask that counts the tokens which are not padding."""
 
 
 def _keys(keys: Tensor, attention_mask: Any) -> Tensor:
@@ -111,7 +111,7 @@ def concerns(name: str, result: Any, arguments: tuple) -> bool:
 
 
 def follow(name: str, result: Tensor, *arguments: Any, **keywords: Any) -> _Description | Node:
-    """Returns what such an operator makes. `result` is as traced."""
+    """Returns the description that an operator makes or, at the end, the `Indexer` layer. `result` is as traced."""
     match name, arguments:
         case "expand", (Node() as k, *_):
             return _Keys(b.permute(b.reshape(k, k.shape[2:], 1), (1, 0)))

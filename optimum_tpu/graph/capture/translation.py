@@ -167,6 +167,7 @@ class _Translator:
         raise UnsupportedError("computes with the number of tokens")
 
     def _check_new_nodes(self, unchecked: list[Node]) -> None:
+        """Raises if a rule's results, or any nodes that it made on the way to them, mix tokens."""
         while unchecked:
             node = unchecked.pop()
             if node not in self._checked:
@@ -175,7 +176,7 @@ class _Translator:
                 unchecked += node.inputs
 
     def _near(self, node: fx.Node) -> str:
-        """Names the layer by the weight that was last used."""
+        """Returns " near <layer>" for an error message, going by the weight that was last used before the node."""
         while node.op != "root":
             for x in node.all_input_nodes:
                 if x.op == "placeholder" and self.done[x].op is Op.WEIGHT:

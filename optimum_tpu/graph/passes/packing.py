@@ -15,7 +15,7 @@ from optimum_tpu.graph.splits import LANES
 
 
 def pack(graph: Graph, aligned: bool) -> Graph:
-    """`aligned` lays the arrays out for a TPU, whose last dimension should be whole lanes."""
+    """Has every user of a quantized matrix read its packed arrays. `aligned` lays them out in a TPU's whole lanes."""
 
     def rule(node: Node) -> Node:
         if node.op is Op.DEQUANTIZE or not any(x.op is Op.DEQUANTIZE for x in node.inputs):
@@ -47,7 +47,7 @@ def _lookup(node: Node, aligned: bool) -> Node:
 
 
 def _layer(weight: Node, aligned: bool, experts_per_token: int = 1, share: float = 1.0) -> QuantizedProduct:
-    """Describes the product with `[outputs, inputs]`, or with `[experts, inputs, outputs]`."""
+    """Returns the settings of a product with weight `[outputs, inputs]` or `[experts, inputs, outputs]`, padded."""
     format = weight.settings.format
     if aligned and format.scale_dtype == torch.float16:  # which a TPU's kernels cannot load
         format = replace(format, scale_dtype=weight.dtype)

@@ -19,7 +19,10 @@ from optimum_tpu.graph.tensors import TensorType
 
 
 def quantize(graph: Graph, stored: Mapping[str, Stored], rounding: str | None) -> Graph:
-    """Rounds to `rounding` only what is stored in more bits. A stored matrix in any other use is read expanded."""
+    """Gives each product the `stored` parts of its matrix, or rounds the matrix if `rounding` has fewer bits.
+
+    A stored matrix in any other use is read expanded.
+    """
     targets = _targets(graph, ROUNDINGS[rounding]) if rounding else {}
     rounded_weights = {}
 
@@ -88,6 +91,7 @@ def _stored_name(weight: Node, stored: Mapping[str, Stored]) -> str | None:
 
 
 def _with_stored(product: Node, name: str, stored: Stored) -> Node:
+    """Returns the product with its weight read as the parts in which the checkpoint holds it."""
     weight = product.input("weight")
     dims = (0, 1) if product.op is Op.LINEAR else (0, 2, 1)  # between the parts' order and the product's
     shape = tuple(weight.shape[dim] for dim in dims)
@@ -100,11 +104,14 @@ def _with_stored(product: Node, name: str, stored: Stored) -> Node:
     x = product.input("x")
     if stored.order_of:
         x = _reordered(product, leaf(stored.order_of, "order", TensorType((*shape[:-2], shape[-1]), torch.int32)))
-    return product.replacing(x=x, weight=_in_small_groups(format, parts, weight.dtype))
+    return product.replacing(x=x, weight=_with_groups_of_a_block(format, parts, weight.dtype))
 
 
-def _in_small_groups(format: Format, parts: dict[PartName, Node], dtype: torch.dtype) -> Node:
-    """Repeats the scales of a group that spans blocks, since a device takes whole groups and a kernel whole blocks."""
+def _with_groups_of_a_block(format: Format, parts: dict[PartName, Node], dtype: torch.dtype) -> Node:
+    """Returns the matrix with these parts, in which a group that spans blocks is cut into one for each block.
+
+    A device takes whole groups, and a kernel whole blocks.
+    """
     inputs = parts["values"].shape[1]
     group = format.group
     if group and (group % BLOCK == 0 or group >= inputs) and group != BLOCK:
@@ -126,5 +133,5 @@ def _reordered(product: Node, order: Node) -> Node:
 
 
 def _keep_experts_whole(node: Node) -> Node:
-    """A share of an expert's reordered inputs would come from all over its hidden layer."""
+    """Forbids devices to share an expert. A run of its reordered inputs would come from all over its hidden layer."""
     return replace(node, settings=replace(node.settings, divisible=False)) if node.op in EXPERTS else node

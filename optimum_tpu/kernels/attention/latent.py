@@ -89,6 +89,7 @@ class LatentMixer:
 
     @partial(jax.jit, static_argnames=("self", "layer"))
     def _absorbed_form(self, layer: LatentAttention, inputs: Inputs, cache: Array, batch: Batch) -> Array:
+        """Attends over the cached latents, with the projections applied to the queries and to the result."""
         own, shared = jnp.split(inputs["q"], [layer.own_size], 2)
         q = jnp.concatenate([_product("thn,hnr->thr", own, inputs["key_up"]), shared], 2)
         extras = {name: inputs[name] for name in layer.optional_inputs}
@@ -119,7 +120,10 @@ class LatentMixer:
     def _expanded_form(
         self, layer: LatentAttention, scratch: _Scratch, inputs: Inputs, cache: Array, batch: Batch
     ) -> Array:
-        """Lays the sequences end to end in the scratch cache, for one group of heads after another."""
+        """Attends over expanded keys and values, for one group of heads after another.
+
+        The sequences lie end to end in the scratch cache.
+        """
         page_size = cache.shape[1]
         heads = scratch.layer.heads
         first_pages, page_counts = _page_ranges(batch, layer, page_size)

@@ -32,6 +32,8 @@ _FEWEST_QUERIES = 16
 
 @dataclass(frozen=True)
 class _HeadSlots:
+    """How a layer's key-value heads are padded and paired into the slots that the kernel takes for its heads."""
+
     count: int
     together: int  # in one of the kernel's blocks
     heads: int  # in each slot

@@ -18,7 +18,7 @@ _CHIPS = {  # by JAX's names for them
 
 
 def can_round(layer: QuantizedProduct, target: Target) -> bool:
-    """Tells whether the layer's large steps are multiplied in 8 bits. Who asks for float32 wants no such thing."""
+    """Tells whether the layer's large steps are multiplied in 8 bits. A model in float32 never is."""
     format = layer.format
     if not (layer.tuned and format.rounds_activations and layer.dtype.itemsize == 2):
         return False

@@ -1,4 +1,4 @@
-"""What the GPU's quantized product needs and Pallas does not offer. Neither can be interpreted on a CPU."""
+"""Unpacks values in PTX and multiplies in fp8, as Pallas does not offer to. Neither can be interpreted on a CPU."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def planes(values: Array, element: Element, dtype: np.dtype) -> list[Array]:
 
 
 def _int4(dtype: np.dtype, first_bit: int) -> str:
-    """The codes become the last bits of a power of two whose steps are 1."""
+    """Returns PTX for a plane of int4. The codes become the last bits of a power of two whose steps are 1."""
     power = 2.0 ** jnp.finfo(dtype).nmant
     return f"""
         shr.b32 a, $1, {first_bit};
@@ -42,6 +42,7 @@ def _int4(dtype: np.dtype, first_bit: int) -> str:
 
 
 def _fp4(dtype: np.dtype, first_bit: int) -> str:
+    """Returns PTX for a plane of fp4. The codes' bits move to their places in a float, whose bias is then mended."""
     info = jnp.finfo(dtype)
     shift = info.nmant - 1 - first_bit
     return f"""
@@ -54,7 +55,7 @@ def _fp4(dtype: np.dtype, first_bit: int) -> str:
 
 
 def _fp8(dtype: np.dtype) -> str:
-    """`prmt` widens two of the four bytes, repeating their signs."""
+    """Returns PTX for four values of fp8. Each `prmt` widens two of them, repeating their signs."""
     info = jnp.finfo(dtype)
     narrow = jnp.finfo(jnp.float8_e4m3fn)
     shift = info.nmant - narrow.nmant

@@ -57,7 +57,7 @@ def _recurrence(inputs: Tokens, pool: Array, batch: Batch, layer: Recurrence, ti
 
 
 def one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
-    """Updates the state. The result comes from the old state, so that one pass over it answers both q and k."""
+    """Returns the state after a token, and its result. One pass over the old state answers both q and k."""
     q, k, written = token["q"], token["k"], token["v"]
     decay = jnp.exp(token["log_decay"])
 
