@@ -97,7 +97,7 @@ def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
 @pytest.mark.long
 def test_a_hybrids_second_turn_resumes_from_a_snapshot_and_its_ceiling_counts_the_state(accelerate):
     model = accelerate(reference("lfm2", max_position_embeddings=1024), max_step_tokens=64)
-    (result,) = EngineWorkloads(model, Rates(1, 1)).turn()
+    (result,) = EngineWorkloads(model._loaded, Rates(1, 1)).turn()
     assert result.value > 0 and list(result.peers) == ["cold"]
     assert model._loaded.engine.stats().prefix_hit_tokens >= 3 * 432
     blueprint = model._loaded.blueprint

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optimum_tpu.api.model import Model
 from optimum_tpu.executor.executor import DeviceExecutor
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.request_sets import FIXED_LENGTH, RequestSet, seconds
@@ -49,13 +50,13 @@ class _TimingStreamer:
 class EngineWorkloads:
     """Measures one loaded model."""
 
-    def __init__(self, model: Model, rates: Rates, profiler: Profiler | None = None) -> None:
-        self._model = model
-        self._loaded = model._loaded
+    def __init__(self, loaded: Loaded, rates: Rates, profiler: Profiler | None = None) -> None:
+        self._loaded = loaded
+        self._model = Model(loaded)
         self._profiler = profiler
-        self._ceilings = Ceilings(self._loaded.blueprint, rates)
-        self._vocab_size = self._loaded.limits.vocab_size
-        self._on_cpu = self._loaded.runtime.platform == "cpu"
+        self._ceilings = Ceilings(loaded.blueprint, rates)
+        self._vocab_size = loaded.limits.vocab_size
+        self._on_cpu = loaded.runtime.platform == "cpu"
 
     @property
     def decode_size(self) -> tuple[int, int]:

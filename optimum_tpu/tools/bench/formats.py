@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from optimum_tpu.api.model import Model
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.tools.bench.device import Rates
 from optimum_tpu.tools.bench.engine import EngineWorkloads, Profiler
-from optimum_tpu.tools.bench.request_sets import request_sets_for
+from optimum_tpu.tools.bench.request_sets import RequestSet, request_sets_for
 from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.subject import Subject
 
@@ -24,9 +24,12 @@ def compare(
     """Loads the model plain and then in each format, one at a time. `int8` is one format, and one sequence alone."""
 
     def measure(variant: Subject) -> Iterator[Result]:
-        with closing(variant.load_ours()) as model:
-            engine = EngineWorkloads(model, rates, profiler)
-            yield from _figures(model, engine) if workload == "quantized" else [_one_sequence(model, engine)]
+        with closing(variant.load()) as loaded:
+            bench = EngineWorkloads(loaded, rates, profiler)
+            if workload == "quantized":
+                yield from _figures(loaded, bench)
+            else:
+                yield bench.throughput(_one_sequence(loaded))
 
     plain = _stored_as(subject, None) if subject.is_shape else _rounded(subject, None)
     plain_name = "as published" if plain.is_quantized else str(dtype)
@@ -62,16 +65,17 @@ def _stored_as(shape: Subject, quantization_config: dict[str, Any] | None) -> Su
     return replace(_rounded(shape, None), overrides={"quantization_config": quantization_config})
 
 
-def _figures(model: Model, engine: EngineWorkloads) -> Iterator[Result]:
+def _figures(loaded: Loaded, bench: EngineWorkloads) -> Iterator[Result]:
     """Measures the weights, one sequence, a batch that decodes, and prefill. They need steps of few sizes."""
-    yield Result("weights", model._loaded.weight_bytes / 2**20, "MiB")
-    (prompt,) = request_sets_for(model._loaded.runtime.platform)["one"].prompts
-    sequences, context = engine.decode_size
-    engine.compile_greedy([sequences * context, engine.prefill_size, prompt, sequences, 1])
-    yield _one_sequence(model, engine)
-    yield engine.decode_after(sequences, context)
-    yield from engine.prefill()
+    yield Result("weights", loaded.weight_bytes / 2**20, "MiB")
+    one_sequence = _one_sequence(loaded)
+    (prompt,) = one_sequence.prompts
+    sequences, context = bench.decode_size
+    bench.compile_greedy([sequences * context, bench.prefill_size, prompt, sequences, 1])
+    yield bench.throughput(one_sequence)
+    yield bench.decode_after(sequences, context)
+    yield from bench.prefill()
 
 
-def _one_sequence(model: Model, engine: EngineWorkloads) -> Result:
-    return engine.throughput(request_sets_for(model._loaded.runtime.platform)["one"])
+def _one_sequence(loaded: Loaded) -> RequestSet:
+    return request_sets_for(loaded.runtime.platform)["one"]

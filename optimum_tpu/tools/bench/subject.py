@@ -12,7 +12,9 @@ import transformers
 
 from optimum_tpu.api.model import Model
 from optimum_tpu.errors import UnsupportedError
-from optimum_tpu.loading import description, load
+from optimum_tpu.loading import description
+from optimum_tpu.loading.load import load_pretrained, load_random
+from optimum_tpu.loading.loaded import Loaded
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.text.tokenizer import Tokenizer
 from optimum_tpu.tools.bench.checkpoints import made_up_tokenizer, write_checkpoint
@@ -41,11 +43,16 @@ class Subject:
         repository, _ = description.find_base(self.name, self.options)
         return description.read_config(repository)
 
-    def load_ours(self, latents: bool = True, **changed_options: Any) -> Model:
+    def load(self, latents: bool = True, **changed_options: Any) -> Loaded:
+        """Puts the model on the devices. Without `latents`, a shape caches its keys and values expanded."""
         options = replace(self.options, **changed_options)
         if self.is_shape:
-            return Model(load.load_random(self.config(), options, latents))
-        return Model(load.load_pretrained(self.name, options))
+            return load_random(self.config(), options, latents)
+        return load_pretrained(self.name, options)
+
+    def load_ours(self, **changed_options: Any) -> Model:
+        """Returns the model behind transformers' interface, as `load_theirs` does."""
+        return Model(self.load(**changed_options))
 
     def tokenizer(self) -> Tokenizer:
         if self.is_shape:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
 from optimum_tpu.errors import UnsupportedError
 from optimum_tpu.loading.blueprint import choose_dtype
@@ -60,7 +59,7 @@ def run(subject: Subject, workloads: Collection[str], peer: Peer, profile: bool)
     if engine_workloads:
         yield from _measure_engine(subject, runtime, rates, engine_workloads, peer_rates, profiler)
     for name in cache_workloads:
-        yield from _compare_caches(name, subject, long.long_context(runtime.platform), rates, profiler)
+        yield from long.compare_caches(name, subject, long.long_context(runtime.platform), rates, profiler)
     for name in format_workloads:
         yield from formats.compare(name, subject, dtype, rates, profiler)
     if "adapters" in workloads:
@@ -92,20 +91,6 @@ def _profiler(runtime: Runtime) -> Profiler:
     return profile
 
 
-def _compare_caches(name: str, subject: Subject, context: int, rates: Rates, profiler: Profiler | None) -> list[Result]:
-    """Loads the model with a smaller cache and with the one that it replaces, one after the other."""
-
-    def figures(sequences: int, context: int, **how: Any) -> list[Result]:
-        model = subject.load_ours(**how)
-        return long.cache_figures(model, EngineWorkloads(model, rates, profiler), sequences, context)
-
-    if name == "cache8":
-        rounded = figures(8, context, cache_dtype="fp8_e4m3fn")
-        return long.beside(rounded, "8 bits", figures(8, context, cache_dtype=None), "unrounded")
-    latent = figures(16, context // 8)
-    return long.beside(latent, "latent", figures(16, context // 8, latents=False), "expanded")
-
-
 def _measure_engine(
     subject: Subject,
     runtime: Runtime,
@@ -115,33 +100,33 @@ def _measure_engine(
     profiler: Profiler | None,
 ) -> Iterator[Result]:
     """Yields the results of the workloads that share one loaded model."""
-    model = subject.load_ours()
+    loaded = subject.load()
     if runtime.platform != "cpu" and _MANY_SHAPES.intersection(workloads):
-        model._loaded.warm_up()  # compiles side by side, which is quicker than each shape as it is met
-    engine = EngineWorkloads(model, rates, profiler)
+        loaded.warm_up()  # compiles side by side, which is quicker than each shape as it is met
+    bench = EngineWorkloads(loaded, rates, profiler)
     request_sets = request_sets_for(runtime.platform)
     context = long.long_context(runtime.platform)
     others: dict[str, Callable[[], list[Result]]] = {
-        "decode": engine.decode,
-        "prefill": engine.prefill,
-        "prefix": engine.prefix,
-        "turn": engine.turn,
-        "scaling": engine.scaling,
-        "long": lambda: [*engine.prefill(context), engine.decode_after(1, context)],
-        "capacity": lambda: [long.capacity(model, context)],
+        "decode": bench.decode,
+        "prefill": bench.prefill,
+        "prefix": bench.prefix,
+        "turn": bench.turn,
+        "scaling": bench.scaling,
+        "long": lambda: [*bench.prefill(context), bench.decode_after(1, context)],
+        "capacity": lambda: [long.capacity(loaded, context)],
     }
     for name in workloads:
         if name in request_sets:
-            greedy = {"greedy": engine.throughput(request_sets["one"]).value} if name == "sampled" else {}
-            yield replace(engine.throughput(request_sets[name]), peers=peer_rates[name] | greedy)
+            greedy = {"greedy": bench.throughput(request_sets["one"]).value} if name == "sampled" else {}
+            yield replace(bench.throughput(request_sets[name]), peers=peer_rates[name] | greedy)
         elif name == "http":
             from optimum_tpu.tools.bench import serving  # only these two workloads need FastAPI
 
-            yield from serving.measure(model._loaded, subject.tokenizer())
+            yield from serving.measure(loaded, subject.tokenizer())
         elif name == "guards":
             from optimum_tpu.tools.bench import guards
 
-            yield from guards.measure(model._loaded, subject.tokenizer())
+            yield from guards.measure(loaded, subject.tokenizer())
         elif name in others:
             yield from others[name]()
-    model.close()
+    loaded.close()
