@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from optimum_tpu import DeviceError
 from optimum_tpu.api.model import Model
 from optimum_tpu.cli import main
 from optimum_tpu.engine.limits import Pace
+from optimum_tpu.options import LoadOptions
 from optimum_tpu.runtimes import open_runtime
-from optimum_tpu.tools.bench import host, long
+from optimum_tpu.tools.bench import host, long, suite
 from optimum_tpu.tools.bench.ceilings import Ceilings
 from optimum_tpu.tools.bench.checkpoints import write_checkpoint
 from optimum_tpu.tools.bench.clients import Load
@@ -20,7 +22,10 @@ from optimum_tpu.tools.bench.device import Rates, check_parity
 from optimum_tpu.tools.bench.engine import EngineWorkloads
 from optimum_tpu.tools.bench.peer import Peer
 from optimum_tpu.tools.bench.request_sets import RequestSet
+from optimum_tpu.tools.bench.results import Result
 from optimum_tpu.tools.bench.shapes import SHAPES, shape_config
+from optimum_tpu.tools.bench.subject import Subject
+from optimum_tpu.tools.bench.workloads import WORKLOADS
 from tests.configs import small_config
 from tests.models import reference
 
@@ -77,6 +82,35 @@ def test_speculation_comes_with_the_plain_rate_and_its_acceptance(chat_checkpoin
 def test_the_check_at_load_is_not_timed_where_there_is_none(chat_checkpoint, capsys):
     assert main(["bench", "--workloads", "kernel-check", "--model-id", str(chat_checkpoint), "--num-shard", "1"])
     assert "needs a tuned kernel" in capsys.readouterr().err
+
+
+@pytest.fixture
+def without_measuring(monkeypatch):
+    """Replaces each function that measures with one that gives a result under that function's name."""
+    giving_one = ["startup.kernel_check", "training.update", "long.capacity"]
+    giving_one += [f"engine.EngineWorkloads.{name}" for name in ("throughput", "decode_after")]
+    giving_lists = ["long.compare_caches", "formats.compare", "training.adapters"]
+    giving_lists += ["speculation.with_set_drafts", "speculation.on_real_text"]
+    giving_lists += [f"engine.EngineWorkloads.{name}" for name in ("decode", "prefill", "prefix", "turn", "scaling")]
+    modules = ("startup", "serving", "guards", "stock_xla", "loading", "host", "batch", "batch_memory")
+    giving_lists += [f"{name}.measure" for name in modules]
+    for name in giving_one + giving_lists:
+        result = Result(name, 1.0, "s")
+        given = result if name in giving_one else [result]
+        mock.patch(f"optimum_tpu.tools.bench.{name}", autospec=True, return_value=given).start()
+    monkeypatch.setattr(Rates, "measure", lambda *_: Rates(1, 1))
+    monkeypatch.setattr(suite, "check_parity", lambda runtime: None)
+    monkeypatch.setattr(EngineWorkloads, "__init__", lambda *_: None)
+    monkeypatch.setattr(Subject, "load", mock.Mock())
+    yield
+    mock.patch.stopall()
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_every_workload_that_can_be_named_is_run(without_measuring, runtime, workload):
+    subject = Subject("llama-tiny", LoadOptions(runtime=runtime))
+    results = suite.run(subject, [workload], Peer([], seconds=1), profile=False)
+    assert {result.name for result in results} - {"copy bandwidth", "matrix rate"}
 
 
 def test_a_ceiling_follows_the_slower_of_reading_and_multiplying(model, llama):
