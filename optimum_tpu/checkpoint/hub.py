@@ -73,8 +73,9 @@ class Repository:
         """The model that this adapter names. A whole model is its own base."""
         if (settings := self.adapter_settings) is None:
             return self
-        options = replace(self.options, revision=settings.get("revision"), subfolder=None)
-        return Repository(settings["base_model_name_or_path"], options)
+        if not (base_id := settings.get("base_model_name_or_path")):
+            raise CheckpointError(f"{ADAPTER_CONFIG} of {self.model_id} has no base_model_name_or_path")
+        return Repository(base_id, replace(self.options, revision=settings.get("revision"), subfolder=None))
 
     def on_disk(self, name: str) -> Path | None:
         """Returns the file if it needs no download."""

@@ -10,12 +10,12 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.dynamic_module_utils import get_cached_module_file
 
 from optimum_tpu.checkpoint.failures import explained
-from optimum_tpu.checkpoint.hub import ADAPTER_CONFIG, CONFIG, Repository
+from optimum_tpu.checkpoint.hub import CONFIG, Repository
 from optimum_tpu.checkpoint.lora.adapter import Adapter
 from optimum_tpu.checkpoint.lora.merging import Merge, with_vocabulary_of
 from optimum_tpu.checkpoint.quantized.methods import check_method, scheme_of
 from optimum_tpu.checkpoint.quantized.settings import quantization_settings, with_own_file
-from optimum_tpu.errors import CheckpointError, InvalidInputError
+from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.options import LoadOptions
 
@@ -26,8 +26,6 @@ def find_base(model_id: str | Repository, options: LoadOptions) -> tuple[Reposit
     if repository.adapter_settings is None:
         return repository, None
     adapter = Adapter.saved_in(repository)
-    if not adapter.settings.get("base_model_name_or_path"):
-        raise CheckpointError(f"{ADAPTER_CONFIG} of {repository.model_id} has no base_model_name_or_path")
     return repository.base, adapter
 
 

@@ -44,6 +44,18 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.parametrize("base", [None, ""])
+@pytest.mark.parametrize("role", ["model", "draft"])
+def test_an_adapter_that_names_no_base_model_is_refused(load, folder, role, base):
+    adapted = peft.get_peft_model(reference("llama", layers=1), peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    adapted.save_pretrained(folder / "adapter")
+    path = folder / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
+    model, draft = (path.parent, None) if role == "model" else (folder, path.parent)
+    with pytest.raises(CheckpointError, match="has no base_model_name_or_path"):
+        load(model, draft_model=draft)
+
+
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
