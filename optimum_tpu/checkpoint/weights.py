@@ -2,14 +2,13 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import dot_natural_key
 
 from optimum_tpu.checkpoint.conversions import find_conversions, is_skipped
@@ -25,45 +24,6 @@ from optimum_tpu.graph.tensors import TensorType
 
 logger = logging.getLogger(__name__)
 _PACKED_ENDINGS = (".qweight", ".weight_packed", "_blocks", ".W_q", ".trellis", ".q_weight")  # in place of a weight
-
-
-def tied_names(module: Any) -> dict[str, list[str]]:
-    """Maps each weight's name to all the names that share its tensor, itself first."""
-    groups = defaultdict(list)
-    for name, weight in module.named_parameters(remove_duplicate=False):
-        groups[id(weight)].append(name)
-    tied = {}
-    for group in groups.values():
-        for name in group:
-            tied[name] = [name, *(other for other in group if other != name)]
-    return tied
-
-
-def untie(module: Any, name: str) -> None:
-    """Gives this name a weight of its own."""
-    owner, _, attribute = name.rpartition(".")
-    weight = nn.Parameter(module.get_parameter(name).clone(), requires_grad=False)
-    setattr(module.get_submodule(owner), attribute, weight)
-
-
-def tie_missing_head(modules: list[Any], files: Tensors) -> bool:
-    """Ties the head to the embedding if the checkpoint is of the bare decoder, as those for embeddings are.
-
-    The logits then mean nothing. Returns whether it did so, to each of the modules.
-    """
-    module = modules[0]
-    head = module.get_output_embeddings()
-    is_named_bare = type(module.base_model).__name__ in (module.config.architectures or ())
-    is_bare = is_named_bare or not any(name.startswith(f"{module.base_model_prefix}.") for name in files.names)
-    if not is_bare or head is None or head.weight is module.get_input_embeddings().weight:
-        return False
-    head_name = next(name for name, weight in module.named_parameters() if weight is head.weight)
-    if head_name in find_conversions(module, files.names):
-        return False
-    for module in modules:
-        module.get_output_embeddings().weight = module.get_input_embeddings().weight
-        module.get_output_embeddings().bias = None
-    return True
 
 
 class Weights:

@@ -16,7 +16,8 @@ from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.checkpoint.lora.wrapped import unwrapped
 from optimum_tpu.checkpoint.quantized.methods import check_method
 from optimum_tpu.checkpoint.quantized.prediction import predict_stored
-from optimum_tpu.checkpoint.weights import Weights, tie_missing_head, tied_names, untie
+from optimum_tpu.checkpoint.ties import tie_missing_head, tied_names, untie
+from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.speculation.draft_model import DraftModel

@@ -11,7 +11,8 @@ from torch import Tensor
 from optimum_tpu.checkpoint.lora.adapter import Adapter
 from optimum_tpu.checkpoint.lora.factors import factors_of
 from optimum_tpu.checkpoint.tensors import Tensors
-from optimum_tpu.checkpoint.weights import Weights, tied_names
+from optimum_tpu.checkpoint.ties import tied_names
+from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.engine.adapters import check_adapter
 from optimum_tpu.engine.engine import Engine
 from optimum_tpu.errors import CheckpointError, InvalidInputError, UnsupportedError

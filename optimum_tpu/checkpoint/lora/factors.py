@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from optimum_tpu.checkpoint.lora.adapter import Adapter, Change, Role
-from optimum_tpu.checkpoint.weights import tied_names
+from optimum_tpu.checkpoint.ties import tied_names
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 
 # What the other kinds of tensor come from, in the words of peft's config.

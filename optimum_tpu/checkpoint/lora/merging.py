@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from optimum_tpu.checkpoint.conversions import find_conversions
 from optimum_tpu.checkpoint.lora.adapter import Adapter, Change, Role, Target
 from optimum_tpu.checkpoint.orientation import is_transposed
-from optimum_tpu.checkpoint.weights import tied_names, untie
+from optimum_tpu.checkpoint.ties import tied_names, untie
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 from optimum_tpu.graph.formats import PartName
 

@@ -10,7 +10,8 @@ from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
-from optimum_tpu.checkpoint.weights import Weights, tied_names
+from optimum_tpu.checkpoint.ties import tied_names
+from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.graph.ops import PRODUCTS, Op
 from optimum_tpu.options import LoadOptions

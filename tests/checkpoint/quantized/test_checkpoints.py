@@ -14,7 +14,8 @@ from optimum_tpu import AutoModelForCausalLM
 from optimum_tpu.checkpoint.files import TensorFiles
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.checkpoint.quantized.prediction import predict_stored
-from optimum_tpu.checkpoint.weights import Weights, tied_names
+from optimum_tpu.checkpoint.ties import tied_names
+from optimum_tpu.checkpoint.weights import Weights
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 from optimum_tpu.graph.capture import skeleton
 from optimum_tpu.graph.ops import PRODUCTS, Op
