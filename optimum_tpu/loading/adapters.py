@@ -109,8 +109,8 @@ class AdapterTable:
         """The names under which the graph reads what `matrix` gives."""
         return {factor_name(target, factor) for target in self.slots.targets for factor in ("lora_A", "lora_B")}
 
-    def beside(self, read_weights: Read) -> Read:
-        """Returns the reader of all that the graph needs, from that of the module's own tensors."""
+    def added_to(self, read_weights: Read) -> Read:
+        """Returns a reader that gives the adapters' matrices as well as the module's own tensors."""
         own = self.matrix_names
         return lambda name, part: self.matrix(name) if name in own else read_weights(name, part)
 

@@ -25,10 +25,10 @@ def agree_on_sizes(blueprint: Blueprint, hosts: Hosts) -> Blueprint:
     return blueprint
 
 
-def agree_on_findings(findings: object, change_the_model: bool, hosts: Hosts) -> None:
+def agree_on_findings(findings: object, is_model_changed: bool, hosts: Hosts) -> None:
     """Checks that all hosts found the same in the files. If that changes the model, it may be sized again."""
     _require_equal(hosts, "set of weights", findings)
-    if change_the_model:
+    if is_model_changed:
         hosts.has_model = False
 
 

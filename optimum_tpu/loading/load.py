@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,69 +57,19 @@ def load_pretrained(model_id: str | Repository, options: LoadOptions, config: An
     runtime = open_runtime(options.runtime, options.tensor_parallel)
     dtype = choose_dtype(config, options, runtime.platform)
     skeletons = Skeletons.of(repository, adapter, config, dtype)
-    module = skeletons.running
     draft = _load_draft(options, repository, config)
-    expanded = expanded_names(module, options, skeletons.merge)
-    predicted = predict_stored(module, stated_dtype(config), expanded)
-    blueprint = _blueprint(module, runtime, options, stored=predicted)
+    expanded = expanded_names(skeletons.running, options, skeletons.merge)
+    predicted = predict_stored(skeletons.running, stated_dtype(config), expanded)
+    blueprint = _blueprint(skeletons.running, runtime, options, stored=predicted)
     blueprint.limits  # noqa: B018 - refuses a model that does not fit, before the download
     generation = read_generation_config(repository, config)
 
-    files = TensorFiles(repository)
-    needed = blueprint.parts.tensors.keys()
-    is_headless = tie_missing_head([skeletons.saved, module], files)
-    tied = tied_names(skeletons.saved)
-    weights = Weights(skeletons.saved, files, needed, tied, expanded)
-    if untied := _names_to_untie(weights):
-        for name in untied:
-            untie(module, name)
-        weights = Weights(skeletons.saved, files, {*needed, *untied}, tied, expanded)
-    scales = CacheScales.find(config, files, weights) if options.cache_dtype else None
-    is_as_predicted = all(weights.stored.get(name) == predicted.get(name) for name in needed)
-    is_changed = bool(untied or scales or is_headless) or not is_as_predicted  # by what only the files could tell
-    if hosts := open_hosts(options.runtime):
-        agreement.agree_on_findings((untied, scales is not None, weights.stored), is_changed, hosts)
-    if is_changed:
-        scales_of = scales.of_layer if scales else None
-        blueprint = Blueprint.of(
-            module, runtime, options, blueprint.context, cache_scales=scales_of, stored=weights.stored
-        )
-        blueprint = _agreed(replace(blueprint, has_head=not is_headless))
+    blueprint, weights = _open_weights(TensorFiles(repository), skeletons, config, blueprint, expanded)
     repository.save_ref()
     source.save_ref()
     read = partial(skeletons.merge.read, weights.read) if skeletons.merge else weights.read
     loaded = _start(blueprint, skeletons.config, generation, dtype, read, draft)
     return replace(loaded, commit=repository.commit, source=source)
-
-
-def _load_draft(options: LoadOptions, main: Repository | None, main_config: Any) -> Loaded | None:
-    """Loads the draft model, if there is one. It comes first, since the main model's cache takes all that is left."""
-    if not options.draft_model:
-        return None
-    if open_hosts(options.runtime):
-        raise UnsupportedError("draft_model (--draft-model-id) does not run on several hosts: speculate alone does")
-    source = Repository(os.fspath(options.draft_model), options_of_draft(options))
-    check_vocabularies(source.base, read_config(source.base), main, main_config)
-    draft = load_pretrained(source, source.options)
-    draft.engine.complete([Request([0], 1)])  # which makes its cache, and refuses a checkpoint with no head
-    return draft
-
-
-def _names_to_untie(weights: Weights) -> list[str]:
-    """Returns the tensors that the config ties to others but the files hold apart, and warns of each."""
-    wrongly_tied = weights.wrongly_tied()
-    for name, other in wrongly_tied.items():
-        logger.warning(
-            f"The config ties {name} to {other}, but the checkpoint holds different values for them, so both are "
-            "loaded. Set tie_word_embeddings=False to silence this."
-        )
-    return list(wrongly_tied)
-
-
-def is_follower(options: LoadOptions) -> bool:
-    """Waits for all hosts, and tells whether this is not the first. Ports and files are the first host's to claim."""
-    hosts = open_hosts(options.runtime)
-    return hosts is not None and not hosts.leads
 
 
 def load_random(config: Any, options: LoadOptions, latents: bool = True) -> Loaded:
@@ -163,6 +114,72 @@ def load_module(source: Any, options: LoadOptions) -> Loaded:
     return replace(loaded, source=Repository(config.name_or_path, replace(options, revision=revision)))
 
 
+def is_follower(options: LoadOptions) -> bool:
+    """Waits for all hosts, and tells whether this is not the first. Ports and files are the first host's to claim."""
+    hosts = open_hosts(options.runtime)
+    return hosts is not None and not hosts.leads
+
+
+def _load_draft(options: LoadOptions, main: Repository | None, main_config: Any) -> Loaded | None:
+    """Loads the draft model, if there is one. It comes first, since the main model's cache takes all that is left."""
+    if not options.draft_model:
+        return None
+    if open_hosts(options.runtime):
+        raise UnsupportedError("draft_model (--draft-model-id) does not run on several hosts: speculate alone does")
+    source = Repository(os.fspath(options.draft_model), options_of_draft(options))
+    check_vocabularies(source.base, read_config(source.base), main, main_config)
+    draft = load_pretrained(source, source.options)
+    draft.engine.complete([Request([0], 1)])  # which makes its cache, and refuses a checkpoint with no head
+    return draft
+
+
+def _open_weights(
+    files: TensorFiles, skeletons: Skeletons, config: Any, blueprint: Blueprint, expanded: Collection[str]
+) -> tuple[Blueprint, Weights]:
+    """Downloads and checks the weights. Returns them with the blueprint, drawn up again if the files call for that.
+
+    Only the files can tell whether the head is missing or untied, the cache's scales, and each weight's true format.
+    """
+    options = blueprint.options
+    needed = blueprint.parts.tensors.keys()
+    is_headless = tie_missing_head([skeletons.saved, skeletons.running], files)
+    tied = tied_names(skeletons.saved)
+    weights = Weights(skeletons.saved, files, needed, tied, expanded)
+    if untied := _names_to_untie(weights):
+        for name in untied:
+            untie(skeletons.running, name)
+        weights = Weights(skeletons.saved, files, {*needed, *untied}, tied, expanded)
+    scales = CacheScales.find(config, files, weights) if options.cache_dtype else None
+
+    predicted = blueprint.forms.stored
+    is_as_predicted = all(weights.stored.get(name) == predicted.get(name) for name in needed)
+    is_changed = bool(untied or scales or is_headless) or not is_as_predicted
+    if hosts := open_hosts(options.runtime):
+        agreement.agree_on_findings((untied, scales is not None, weights.stored), is_changed, hosts)
+    if not is_changed:
+        return blueprint, weights
+    redrawn = Blueprint.of(
+        skeletons.running,
+        blueprint.runtime,
+        options,
+        blueprint.context,
+        cache_scales=scales.of_layer if scales else None,
+        stored=weights.stored,
+    )
+    return _agreed(replace(redrawn, has_head=not is_headless)), weights
+
+
+def _names_to_untie(weights: Weights) -> list[str]:
+    """Returns the tensors that the config ties to others but the files hold apart, and warns of each."""
+    wrongly_tied = weights.wrongly_tied()
+    for name, other in wrongly_tied.items():
+        logger.warning(
+            f"The config ties {name} to {other}, but the checkpoint holds different values for them, so both are "
+            "loaded. Set tie_word_embeddings=False to silence this."
+        )
+    return list(wrongly_tied)
+
+
 def _reader(module: Any) -> Read:
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     return lambda name, part: tensors[name].detach().cpu()
@@ -173,6 +190,7 @@ def _blueprint(module: Any, runtime: Runtime, options: LoadOptions, **keywords: 
 
 
 def _agreed(blueprint: Blueprint) -> Blueprint:
+    """Returns the blueprint at the sizes that all hosts can hold."""
     hosts = open_hosts(blueprint.options.runtime)
     return agreement.agree_on_sizes(blueprint, hosts) if hosts else blueprint
 
@@ -194,7 +212,7 @@ def _start(
     if hosts and not random:
         agreement.compare_weights(blueprint, read, hosts)
     if blueprint.adapters:
-        read = blueprint.adapters.beside(read)
+        read = blueprint.adapters.added_to(read)
     weights = place_weights(blueprint.parts.weights | stages.constants, runtime, read, random)
     programs = Programs(runtime, stages, weights)
     if hosts:
