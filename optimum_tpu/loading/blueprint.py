@@ -137,19 +137,10 @@ class Blueprint:
 
 def choose_context(module: Any, options: LoadOptions) -> int:
     """Returns the longest sequence that the model allows. RoPE that changes with the length is set for this one."""
-    config = module.config.get_text_config()
-    why = next((name for name in _CONTEXT_NAMES if getattr(config, name, None)), _CONTEXT_NAMES[0])
-    stated = getattr(config, why, None)
-    context = stated if stated and stated > 0 else options.max_total_tokens or _UNSTATED_CONTEXT
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
-        context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", context)))
-    if (stretched := rotary.stretched_length(module)) > context:
-        context = stretched
-        why += " times the factor of its dynamic RoPE"
+    context, origin = _stated_context(module, options.max_total_tokens or _UNSTATED_CONTEXT)
     if (options.max_total_tokens or 0) > context:
         raise InvalidInputError(
-            f"max_total_tokens is {options.max_total_tokens}, but the model's limit is {context} ({why})"
+            f"max_total_tokens is {options.max_total_tokens}, but the model's limit is {context} ({origin})"
         )
     switch = rotary.switch_length(module)
     if switch is None or switch >= context:
@@ -160,3 +151,18 @@ def choose_context(module: Any, options: LoadOptions) -> int:
             f"(--max-total-tokens) for up to {context}: short sequences then get the RoPE of long ones too."
         )
     return max(switch, options.max_total_tokens or 0)
+
+
+def _stated_context(module: Any, default: int) -> tuple[int, str]:
+    """Returns the length that the config and its RoPE allow, and the setting that it comes from."""
+    config = module.config.get_text_config()
+    setting = next((name for name in _CONTEXT_NAMES if getattr(config, name, None)), _CONTEXT_NAMES[0])
+    stated = getattr(config, setting, None)
+    context = stated if stated and stated > 0 else default
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # model cards add YaRN to a config and leave its length as it was
+        original = rope.get("original_max_position_embeddings", context)
+        context = max(context, int(original * (rope.get("factor") or 1)))
+    if (stretched := rotary.stretched_length(module)) > context:
+        return stretched, f"{setting} times the factor of its dynamic RoPE"
+    return context, setting

@@ -73,9 +73,9 @@ class Planner:
         dtype = choose_dtype(self._config, options, "tpu")
         skeletons = description.Skeletons.of(self._repository, adapter, self._config, dtype)
         self._module = skeletons.running
-        self._saved = predict_stored(self._module, stated_dtype(self._config))
+        self._in_files = predict_stored(self._module, stated_dtype(self._config))  # the quantized weights
         expanded = description.expanded_names(self._module, options, skeletons.merge)
-        self._stored = {name: stored for name, stored in self._saved.items() if name not in expanded}
+        self._stored = {name: stored for name, stored in self._in_files.items() if name not in expanded}
         self._contexts = {options.max_total_tokens: choose_context(self._module, options)}  # by the length asked for
         self._blueprints: dict[Choice, Blueprint] = {}
         self._download_bytes = self._listed_bytes()
@@ -102,14 +102,7 @@ class Planner:
         try:
             limits = blueprint.limits
         except DeviceError:
-            spare = room_for_pages(memory, choice.options)
-            if 0 < memory.per_token <= spare:
-                tokens = spare // memory.per_token
-                if not choice.options.cache_tokens:
-                    tokens = memory.paging.longest(tokens, blueprint.context)
-                return replace(plan, fits=False, problem=f"there is room to cache only {tokens} tokens")
-            missing = gibibytes(max(0, -spare) * devices_per_chip)
-            return replace(plan, fits=False, problem=f"each chip is {missing} short, before any cache")
+            return replace(plan, fits=False, problem=_shortage(blueprint, choice))
         bytes_per_second = generation.gigabytes_per_second * 1e9 / generation.devices_per_chip
         return replace(
             plan,
@@ -217,11 +210,24 @@ class Planner:
     def _estimated_bytes(self) -> int:
         total = 0
         for name, weight in self._module.named_parameters():
-            if stored := self._saved.get(name):
+            if stored := self._in_files.get(name):
                 total += _packed_bytes(stored.format, (weight.mT if stored.transposed else weight).shape)
             else:
                 total += weight.numel() * stated_dtype(self._config).itemsize
         return total
+
+
+def _shortage(blueprint: Blueprint, choice: Choice) -> str:
+    """Says by how much a model does not fit: in tokens of the cache or, if there is room for none, in bytes."""
+    memory = blueprint.memory
+    spare = room_for_pages(memory, choice.options)
+    if 0 < memory.per_token <= spare:
+        tokens = spare // memory.per_token
+        if not choice.options.cache_tokens:
+            tokens = memory.paging.longest(tokens, blueprint.context)
+        return f"there is room to cache only {tokens} tokens"
+    missing = max(0, -spare) * _devices_used_per_chip(blueprint, choice)
+    return f"each chip is {gibibytes(missing)} short, before any cache"
 
 
 def _packed_bytes(format: Format, shape: tuple[int, ...]) -> int:
