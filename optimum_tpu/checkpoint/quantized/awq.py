@@ -10,9 +10,9 @@ from torch import Tensor
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
+from optimum_tpu.checkpoint.quantized.packing import integers
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import checked
-from optimum_tpu.checkpoint.quantized.words import integers
 from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.graph.formats import Element, Format
 

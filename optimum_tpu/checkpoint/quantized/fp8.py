@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
+from optimum_tpu.checkpoint.quantized.packing import nibbles
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme, is_listed
-from optimum_tpu.checkpoint.quantized.tensors import Block, block_format, block_scales, find_block, nibbles
+from optimum_tpu.checkpoint.quantized.tensors import Block, block_format, block_scales, find_block
 from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError, UnsupportedError
 from optimum_tpu.graph.formats import Element, Format

@@ -11,9 +11,9 @@ from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.checkpoint.quantized.encoding import FLOATS, Encoding
 from optimum_tpu.checkpoint.quantized.layers import find_layers, group_width, pattern, refusal
 from optimum_tpu.checkpoint.quantized.matrix import Matrix
+from optimum_tpu.checkpoint.quantized.packing import integers
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme
 from optimum_tpu.checkpoint.quantized.tensors import block_scales, checked
-from optimum_tpu.checkpoint.quantized.words import integers
 from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.errors import CheckpointError
 from optimum_tpu.graph.formats import Element, Format

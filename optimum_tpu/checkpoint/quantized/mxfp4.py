@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from optimum_tpu.checkpoint.quantized.matrix import Matrix, Parts
+from optimum_tpu.checkpoint.quantized.packing import nibbles
 from optimum_tpu.checkpoint.quantized.scheme import Layer, Scheme, is_listed
-from optimum_tpu.checkpoint.quantized.tensors import checked, nibbles
+from optimum_tpu.checkpoint.quantized.tensors import checked
 from optimum_tpu.checkpoint.tensors import Tensors
 from optimum_tpu.graph.formats import Element, Format
 

@@ -1,4 +1,4 @@
-"""What readers do with saved tensors: check them, unpack their values, and make parts of their scales."""
+"""What readers do with saved tensors: check them, and make parts of their scales."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -33,15 +33,6 @@ def checked(
 
 def _matches(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
     return len(shape) == len(pattern) and all(wanted in (size, None) for size, wanted in zip(shape, pattern))
-
-
-def nibbles(packed: Tensor) -> Tensor:
-    """Returns the 4-bit codes of `[..., words]` along the last dimension, lowest bits first: 0 to 15, in int8."""
-    octets = packed.contiguous().view(torch.uint8)
-    codes = torch.empty(*octets.shape, 2, dtype=torch.uint8)
-    torch.bitwise_and(octets, 0xF, out=codes[..., 0])
-    torch.bitwise_right_shift(octets, 4, out=codes[..., 1])
-    return codes.flatten(-2).view(torch.int8)
 
 
 def find_block(files: Tensors, name: str, shape: Sequence[int], stated: Sequence[int] | None = None) -> Block:
