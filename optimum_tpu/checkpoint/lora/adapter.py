@@ -80,7 +80,10 @@ class Target:
 
 
 class Adapter:
-    """`settings` is the content of its config. A model in memory has its own `scalings`, by layer."""
+    """One LoRA adapter's tensors, and the content of its config as `settings`.
+
+    One from a model in memory has that model's own `scalings`, by layer.
+    """
 
     def __init__(self, settings: dict[str, Any], tensors: Tensors, scalings: dict[str, float] | None = None) -> None:
         self._scalings = scalings or {}
@@ -139,9 +142,12 @@ class Adapter:
             role, found = _parse(saved_name)
             layer = found["layer"]
             if role in (Role.A, Role.B) and (parameters := self._targeted_parameters(module, layer)):
-                name = key = parameters[::-1][found["wrappers"].count(".") % len(parameters)]
+                depth = found["wrappers"].count(".base_layer")  # the outermost wrapper is the last parameter's
+                name = parameters[-1 - depth % len(parameters)]
+                key = name
             else:
-                name, key = f"{layer}.{found.get('tensor') or 'weight'}", layer
+                name = f"{layer}.{found.get('tensor') or 'weight'}"
+                key = layer
             changes.setdefault(name, Change(key)).saved[role] = saved_name
         for name, change in changes.items():
             if (Role.A in change.saved) != (Role.B in change.saved):

@@ -19,13 +19,14 @@ _CAUSES = {
 
 
 class Factors(NamedTuple):
-    """In float32 on the host."""
+    """The two matrices whose product an adapter adds to a weight, in float32 on the host."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank], with the adapter's scaling in it
 
 
 def only_merged(adapter_name: str, cause: str) -> UnsupportedError:
+    """Returns the error for an adapter that can be merged, but not kept apart."""
     return UnsupportedError(
         f"the adapter {adapter_name!r} cannot be chosen by request, since {cause}. "
         "Give it as the model's id instead, which merges it"

@@ -31,14 +31,18 @@ def with_vocabulary_of(adapter: Adapter, module: Any, config: Any) -> Any:
 
 
 class Merge:
-    """Making one fits the skeleton to the adapter: it unties what the adapter tells apart, and adds its biases."""
+    """Applies one adapter to the tensors of a skeleton.
+
+    Making it changes the skeleton: it unties what the adapter tells apart, and adds the adapter's biases.
+    """
 
     def __init__(self, adapter: Adapter, module: Any) -> None:
         self._adapter = adapter
         self._module = module
         self._new_biases = _add_biases(adapter, module)
         self._targets = adapter.targets(module)
-        self._follow_ties()
+        self._share_with_tied_weights()
+        self._untie_what_differs()
 
     @property
     def changed_names(self) -> Collection[str]:
@@ -59,20 +63,30 @@ class Merge:
             raise CheckpointError(f"with the adapter {name} is {list(weight.shape)}, but the model needs {list(shape)}")
         return weight
 
-    def _follow_ties(self) -> None:
+    def _sole_change(self, name: str) -> Change | None:
+        return self._targets[name].sole_change if name in self._targets else None
+
+    def _share_with_tied_weights(self) -> None:
+        """Gives the weights that are tied to a changed one those of its changes that follow a tie."""
         for name, (_, *aliases) in tied_names(self._module).items():
-            if not aliases or name not in self._targets or not (change := self._targets[name].sole_change):
+            if (change := self._sole_change(name)) is None:
                 continue
             shared = {role: saved for role, saved in change.saved.items() if role in _SHARED_BY_TIES}
-            for alias in aliases if shared else ():
+            if not shared:
+                continue
+            for alias in aliases:
                 if alias not in self._targets:
                     conversion = find_conversions(self._module, [alias])[alias]
                     self._targets[alias] = Target(conversion, {alias: Change(change.key)})
-                if other := self._targets[alias].sole_change:
+                if other := self._sole_change(alias):
                     other.saved = shared | other.saved
-        for name, aliases in tied_names(self._module).items():
-            changes = [self._targets[alias].sole_change if alias in self._targets else None for alias in aliases]
-            if len(aliases) > 1 and changes[0] and any(x is None or x.saved != changes[0].saved for x in changes):
+
+    def _untie_what_differs(self) -> None:
+        """Unties each changed weight from those that the adapter does not change in the same way."""
+        for name, (_, *aliases) in tied_names(self._module).items():
+            change = self._sole_change(name)
+            others = map(self._sole_change, aliases)
+            if change and any(other is None or other.saved != change.saved for other in others):
                 untie(self._module, name)
 
     def _changed(self, name: str, weight: Tensor, target: Target) -> Tensor:
