@@ -80,7 +80,9 @@ def _recipe(repository: Repository, modules: list[dict[str, Any]]) -> EmbeddingR
 
 def _pooling(repository: Repository, settings: dict[str, Any]) -> str:
     modes = settings.get("pooling_mode") or [mode for mode, switch in _POOLINGS.items() if settings.get(switch)]
-    first, *others = [modes] if isinstance(modes, str) else modes or ["mean"]
+    if isinstance(modes, str):
+        modes = [modes]
+    first, *others = modes or ["mean"]
     if others or first not in _POOLINGS:
         raise _refusal(repository, f"it pools by {' and '.join([first, *others])}")
     return first

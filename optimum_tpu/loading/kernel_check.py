@@ -70,7 +70,7 @@ def _try(
         return {}
     started = time.monotonic()
     comparisons = {layer: comparison(layer, limits, runtime.state) for layer in layers}
-    graphs = [graph for x in comparisons.values() for graph in (x.reference, *(trial.graph for trial in x.trials))]
+    graphs = [graph for compared in comparisons.values() for graph in compared.graphs]
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         programs = {graph: pool.submit(runtime.compile, graph, autotune=False) for graph in graphs}
 

@@ -59,21 +59,24 @@ class Paging:
         """
         spare = max(0, cache_tokens - self.cost(longest))
         for_short = min(spare, cache_tokens // 2)
-        shares = zip(self._shares(1), self._shares(longest))
+        for_long = spare - for_short
+        pools = zip(self._least_pages(longest), self._shares(1), self._shares(longest), self._page_costs(longest))
         return [
-            least + (for_short * short + (spare - for_short) * long) // cost
-            for least, (short, long), cost in zip(self._least_pages(longest), shares, self._page_costs(longest))
+            least + (for_short * short_share + for_long * long_share) // page_cost
+            for least, short_share, long_share, page_cost in pools
         ]
 
     def _least_pages(self, length: int) -> list[int]:
         return pages_by_pool(self.layout.tables, 1, length, self.page_size(length), self.step_tokens)
 
     def _page_costs(self, longest: int) -> list[Fraction]:
+        """Returns the size of one page of each pool, in tokens."""
         if not self.token_bytes:
             return [Fraction(self.page_size(longest))]
         sizes = (self.page_size(longest) * self.layout.entry_bytes(pool) for pool in self.layout.pools)
         return [Fraction(size, self.token_bytes) for size in sizes]
 
     def _shares(self, length: int) -> list[Fraction]:
+        """Returns each pool's share of what a sequence of this length keeps."""
         sizes = self.layout.kept_bytes(length)
         return [Fraction(size, sum(sizes)) for size in sizes] if self.token_bytes else [Fraction(1)]

@@ -75,10 +75,7 @@ def _draw(weight: Node, runtime: Runtime, read: Read, random: RandomMatrices) ->
     """Computes a weight on the devices, with noise in place of the checkpoint's matrices."""
     leaves = tuple(node for node in sources(weight) if node.op in (Op.WEIGHT, Op.TABLE))
     recipe = Graph(leaves, (weight,))
-    inputs = [
-        b.placeholder("seed", (1,), torch.int32) if _is_matrix(x) else b.placeholder("", x.shape, x.dtype, x.per_device)
-        for x in leaves
-    ]
+    inputs = [_input_for(leaf) for leaf in leaves]
     formats = {x: random.stored[x.name].format for x in leaves if _is_matrix(x) and x.settings.part}
     structure = (_structure(recipe), *((x.settings.part, format) for x, format in formats.items()))
     if structure not in random.programs:
@@ -96,6 +93,13 @@ def _draw(weight: Node, runtime: Runtime, read: Read, random: RandomMatrices) ->
 
     (array,) = random.programs[structure](*map(argument, leaves, inputs))
     return array
+
+
+def _input_for(leaf: Node) -> Node:
+    """Returns what a program that draws takes in place of a leaf: a seed for a matrix, and any other as it is."""
+    if _is_matrix(leaf):
+        return b.placeholder("seed", (1,), torch.int32)
+    return b.placeholder("", leaf.shape, leaf.dtype, leaf.per_device)
 
 
 def _structure(recipe: Graph) -> tuple:

@@ -109,7 +109,8 @@ class Updater:
                     "load the model with dequantize=True for plain tensors"
                 )
             weights.check(name)
-        for name, other in weights.wrongly_tied().items():
+        if wrongly_tied := weights.wrongly_tied():
+            name, other = next(iter(wrongly_tied.items()))
             raise CheckpointError(f"{name} differs from {other}, to which it is tied (tie_word_embeddings)")
 
     def _replace(self, names: Collection[str], read: Read) -> None:

@@ -82,8 +82,11 @@ class Hosts:
             threading.Thread(target=self._listen, args=arguments, name="optimum-tpu hosts", daemon=True).start()
 
     def send(self, content: Any, arrays: Mapping[str, np.ndarray] | None = None) -> None:
-        shapes = {name: (x.dtype.name, x.shape) for name, x in (arrays or {}).items()}
-        self._send([json.dumps([content, shapes]).encode(), *(x.tobytes() for x in (arrays or {}).values())])
+        """Sends a message to each peer."""
+        arrays = arrays or {}
+        shapes = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+        header = json.dumps([content, shapes]).encode()
+        self._send([header, *(array.tobytes() for array in arrays.values())])
 
     def receive(self) -> list[Message]:
         """Waits for the next message of each peer. On a follower it ends the program if the first host's has ended."""

@@ -1,5 +1,6 @@
 """Reads GPTQ, as AutoGPTQ and GPTQModel save it: integers of 4 or 8 bits, packed along the inputs."""
 
+import re
 from collections.abc import Set
 from functools import partial
 from typing import Any
@@ -35,10 +36,7 @@ class Gptq(Scheme):
         self._is_by_gptqmodel = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
 
         self._settings = settings
-        self._overrides = [  # for the layers that an expression matches. None leaves them plain.
-            (pattern(key.removeprefix("+:").removeprefix("-:")), None if key.startswith("-:") else settings | changes)
-            for key, changes in (settings.get("dynamic") or {}).items()
-        ]
+        self._overrides = _parse_overrides(settings)
         for variant in [settings, *(variant for _, variant in self._overrides if variant)]:
             _parse_encoding(variant)
         self._only = tuple(f".{name}" for name in _flattened(settings.get("modules_in_block_to_quantize") or []))
@@ -101,6 +99,16 @@ class Gptq(Scheme):
         saved = integers(words, bits)
         middle = 2 ** (bits - 1)
         return torch.where(saved == middle - 1, -middle, saved + 1)
+
+
+def _parse_overrides(settings: dict[str, Any]) -> list[tuple[re.Pattern[str], dict[str, Any] | None]]:
+    """Returns each expression in `dynamic`, with the settings of the layers that it matches. None leaves them plain."""
+    overrides = []
+    for key, changes in (settings.get("dynamic") or {}).items():
+        expression = pattern(key.removeprefix("+:").removeprefix("-:"))
+        is_left_out = key.startswith("-:")
+        overrides.append((expression, None if is_left_out else settings | changes))
+    return overrides
 
 
 def _parse_encoding(settings: dict[str, Any]) -> Encoding:

@@ -42,7 +42,8 @@ def scheme_of(config: Any) -> Scheme | None:
 def check_method(config: Any, quantize: str | None) -> None:
     """Raises if `quantize` names a checkpoint's method, as text-generation-inference has it, and this is another."""
     method = method_of(quantization_settings(config))
-    if quantize not in CHECKPOINT_METHODS or method in (_MARLIN_METHODS if quantize == "marlin" else [quantize]):
+    accepted = _MARLIN_METHODS if quantize == "marlin" else (quantize,)
+    if quantize not in CHECKPOINT_METHODS or method in accepted:
         return
     if method:
         found = f"is quantized with `{method}`: leave it out, since the config tells the method"

@@ -31,6 +31,10 @@ class Comparison:
     trials: list[Trial]
     dtype: torch.dtype  # that the layer computes in, from which the tolerance follows
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.reference, *(trial.graph for trial in self.trials)]
+
 
 def step_sizes(limits: Limits) -> list[int]:
     """Lists the steps for which kernels choose different blocks: the smallest, a full batch, and the largest."""
