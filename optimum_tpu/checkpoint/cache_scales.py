@@ -32,7 +32,7 @@ class CacheScales:
 
     @classmethod
     def find(cls, config: Any, files: Tensors, weights: Weights) -> "CacheScales | None":
-        """Returns None if the files hold no scales and the config declares none."""
+        """Returns the checkpoint's scales, or None if the files hold none and the config declares none."""
         names = {name for name in weights.unclaimed_names if name.endswith(_ENDINGS)}
         are_declared = _declares_scales(quantization_settings(config))
         return cls(files, weights, names, are_declared) if names or are_declared else None

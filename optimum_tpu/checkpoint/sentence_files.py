@@ -24,7 +24,7 @@ _REFUSED_SETTINGS = ("query_expansion", "config_args", "config_kwargs", "tokeniz
 
 @dataclass(frozen=True)
 class EmbeddingRecipe:
-    """The defaults are for a checkpoint that has no such files."""
+    """How a text becomes one embedding. The defaults are for a checkpoint without sentence-transformers' files."""
 
     pooling: str = "lasttoken"
     pools_prompt: bool = True

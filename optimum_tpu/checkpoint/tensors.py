@@ -10,6 +10,8 @@ from optimum_tpu.graph.tensors import TensorType
 
 
 class Tensors(Protocol):
+    """Tensors by name. Each must be fetched before it is read or its type is asked for."""
+
     names: list[str]
 
     def __contains__(self, name: object) -> bool: ...

@@ -39,7 +39,7 @@ def read_named(module: Any, options: LoadOptions) -> dict[str, Changes]:
 
 @dataclass(frozen=True)
 class AdapterTable:
-    """It never changes: another adapter makes another table."""
+    """A model's slots for adapters, and what is in each. It never changes: another adapter makes another table."""
 
     slots: AdapterSlots
     shapes: Mapping[str, tuple[int, int]]  # the outputs and inputs of each weight that an adapter could change

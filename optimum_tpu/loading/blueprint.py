@@ -52,6 +52,8 @@ def choose_dtype(config: Any, options: LoadOptions, platform: Platform) -> torch
 
 @dataclass(frozen=True)
 class Blueprint:
+    """A model's graphs and sizes on some devices, without its weights."""
+
     runtime: Runtime
     options: LoadOptions
     forms: Forms

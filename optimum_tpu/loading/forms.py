@@ -24,6 +24,8 @@ _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m
 
 @dataclass(frozen=True)
 class Forms:
+    """A skeleton, with all that capture and the passes need to make its graphs."""
+
     module: Any
     context: int  # the longest sequence that the model allows
     edited: bool  # whether the module may differ from what its config describes

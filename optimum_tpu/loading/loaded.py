@@ -23,6 +23,8 @@ from optimum_tpu.runtimes.protocol import Runtime
 
 @dataclass(frozen=True)
 class Loaded:
+    """A running engine, with the blueprint and the configs of its model."""
+
     engine: Engine
     blueprint: Blueprint
     config: Any

@@ -36,7 +36,10 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Updater:
-    """Each method checks all that it is given before it changes anything. One thread at a time may call them."""
+    """Changes the arrays of one loaded model.
+
+    Each method checks all that it is given before it changes anything. One thread at a time may call them.
+    """
 
     def __init__(self, blueprint: Blueprint, engine: Engine, programs: Programs) -> None:
         self._blueprint = blueprint

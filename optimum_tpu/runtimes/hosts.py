@@ -60,7 +60,10 @@ class Rank:
 
 
 class Hosts:
-    """The first host is connected to each follower, and a follower to the first alone. Messages keep their order."""
+    """This host's connections to its peers. Messages keep their order.
+
+    The first host is connected to each follower, and a follower to the first alone.
+    """
 
     def __init__(self, rank: Rank, peers: Mapping[int, socket.socket]) -> None:
         self.rank = rank

@@ -127,7 +127,10 @@ def _awkward_steps(tokens: int, sequences: int, length: int, random: np.random.G
 
 
 def recurrence(layer: Recurrence, limits: Limits, state_of: StateOf) -> Comparison:
-    """A state cannot be taken up at any position. So a trial first runs prefixes of the document, and then goes on."""
+    """Returns the trials of a recurrent layer.
+
+    A state cannot be taken up at any position. So a trial first runs prefixes of the document, and then goes on.
+    """
     document = Document()
     length = _PREFIX_TOKENS + limits.token_buckets[-1]
     keys = (length, layer.key_heads, layer.key_size)

@@ -25,6 +25,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The portable path's program for a layer, and the trials that are held against its result."""
+
     document: Values
     reference: Graph
     expected: Node  # the input by which trials take the reference's result

@@ -78,6 +78,8 @@ def _connect_to_leader(rank: Rank) -> socket.socket:
 
 
 class ClusterRuntime(JaxRuntime):
+    """The JAX runtime on the devices of several hosts. A step that fails stops this host."""
+
     def __init__(self, devices: Sequence[Any], hosts: Hosts) -> None:
         super().__init__(mesh_of(devices))
         self._hosts = hosts

@@ -14,7 +14,10 @@ from optimum_tpu.graph.ir import Node
 
 @dataclass(frozen=True)
 class Mesh:
-    """An SPMD program runs on all `total` devices. Where the model takes fewer, each group does the same work."""
+    """The `devices` that a model takes, of the process's `total`.
+
+    An SPMD program runs on them all. Where the model takes fewer, each group does the same work.
+    """
 
     devices: int
     total: int

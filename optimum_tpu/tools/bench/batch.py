@@ -57,7 +57,10 @@ def measure(model_id: str, options: LoadOptions, data_set: DataSet, rounds: int 
 
 
 class _Runs:
-    """Each run returns its new tokens a second. It has new rows, so that the prefix cache has only the system's."""
+    """The two ways to label a data set. Each returns its new tokens a second.
+
+    Every run has new rows, so that the prefix cache holds only the system's message.
+    """
 
     def __init__(self, model: TextModel, model_id: str, options: LoadOptions, data_set: DataSet, scratch: Path) -> None:
         self._model = model

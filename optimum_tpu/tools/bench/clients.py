@@ -27,7 +27,10 @@ class ServerError(OptimumTPUError):
 
 @dataclass(frozen=True)
 class Load:
-    """Each client sends its next request when the last has ended. A reply may end before its limit."""
+    """The requests to put to a server.
+
+    Each client sends its next request when the last has ended. A reply may end before its limit.
+    """
 
     clients: int = 16
     requests: int = 64
@@ -169,7 +172,7 @@ def _events(recording: _Recording) -> Iterator[tuple[float, dict[str, Any]]]:
 
 
 def work() -> None:
-    """Is a process of clients: says that it is ready, takes its share on stdin, and answers on stdout."""
+    """Runs a process of clients: it says that it is ready, takes its share on stdin, and answers on stdout."""
     _send("ready")
     client, prompts, threads = pickle.load(sys.stdin.buffer)
     try:

@@ -96,7 +96,7 @@ DISTURBANCES = {
 
 
 def disturb(name: str, port: str) -> None:
-    """Is the process of another client: says on stdout that it begins, and goes on until its stdin is closed."""
+    """Sends a disturbance over and over, until stdin is closed. It says on stdout when it begins."""
     disturbance = DISTURBANCES[name]
     body = disturbance.encoded_body()
     waiting_for_the_end = threading.Thread(target=sys.stdin.read, daemon=True)
