@@ -240,3 +240,16 @@ def test_a_worker_that_starts_while_parts_appear_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(format, "read_part", lambda file: first.append({"row": 1}) or [])
     with closing(first), pytest.raises(OutputError, match="another job is writing"):
         folder.OutputFolder(location, MANIFEST, format, Settings())
+
+
+def test_a_resumed_job_reads_each_part_once(tmp_path, monkeypatch):
+    format = JsonLines(Fields())
+    opened = partial(folder.OutputFolder, Location.of(tmp_path / "out"), MANIFEST, format, Settings())
+    first = opened()
+    for row in range(3):
+        first.append({"row": row})
+    reads = []
+    read_part = format.read_part
+    monkeypatch.setattr(format, "read_part", lambda file: reads.append(file.path) or read_part(file))
+    assert opened().progress.summary.rows == 3
+    assert len(reads) == len(set(reads)) == 3

@@ -124,19 +124,30 @@ class OutputFolder:
     def _resume(self) -> int:
         """Counts the rows that the parts hold, and returns the next part's number."""
         sizes = self._list_parts()
-        # Only a retry leaves an empty part last. It may be removing the failed rows right now, so they do not count.
-        retries = self._retry_errors or (bool(sizes) and not self._read_part(sizes, max(sizes)))
-        for number, entries in zip(sizes, in_parallel(partial(self._read_part, sizes), sizes)):
-            for entry in entries:
-                if entry is None or not self.progress.can_take(entry):
-                    raise self._unreadable(number, "it has a row that is not a result of this job, or repeats one")
-                if entry.error is None or not retries:
-                    self.progress.add(entry)
-            if retries and any(entry and entry.error is not None for entry in entries):
-                self._parts_to_retry.append(number)
+        if sizes:
+            *earlier, last = sorted(sizes)
+            last_entries = self._read_part(sizes, last)
+            # Only a retry leaves an empty part last. It may be removing the failed rows right now.
+            retries = self._retry_errors or not last_entries
+            for number, entries in zip(earlier, in_parallel(partial(self._read_part, sizes), earlier)):
+                self._count_part(number, entries, retries)
+            self._count_part(last, last_entries, retries)
         if self._list_parts().keys() != sizes.keys():  # a listing can miss one of the files that appear meanwhile
             raise self._another_job()
         return max(sizes, default=-1) + 1
+
+    def _count_part(self, number: int, entries: list[Entry | None], retries: bool) -> None:
+        """Counts a part's rows as done. If the job `retries`, failed rows do not count, and their part is noted."""
+        has_rows_to_retry = False
+        for entry in entries:
+            if entry is None or not self.progress.can_take(entry):
+                raise self._unreadable(number, "it has a row that is not a result of this job, or repeats one")
+            if retries and entry.error is not None:
+                has_rows_to_retry = True
+            else:
+                self.progress.add(entry)
+        if has_rows_to_retry:
+            self._parts_to_retry.append(number)
 
     def _list_parts(self) -> dict[int, int]:
         """Returns the size of each of the shard's parts, by number."""
