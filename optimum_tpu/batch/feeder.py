@@ -2,6 +2,7 @@
 
 To encode a prompt takes longer than an accelerator needs to run it. So the second thread gathers many prompts, and the
 tokenizer spreads them over the cores. To wake those for a few would cost the engine's thread more than it saves.
+While the engine has room for more rows, the gathering ends as soon as the input pauses.
 """
 
 import threading
@@ -23,7 +24,8 @@ from optimum_tpu.text.model import INTERRUPT_SECONDS, TextModel
 
 _BATCHES_AHEAD = 4  # short rows can all end in one step, while two more steps are under way
 _ROWS_ENCODED_AT_ONCE = 64
-_GATHERING_SECONDS = 0.1  # at most, since the next row may not come until this one has ended
+_GATHERING_SECONDS = 0.1  # at most, for all the rows that are encoded at once
+_PAUSE_SECONDS = 0.005  # an input that gives no row for so long may be waiting for the result of the last
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class _RowRead:
 
 
 Fed = RowReady | RowRefused | InputEnded
+_Unencoded = _RowRead | RowRefused | InputEnded
 
 
 class Feeder:
@@ -64,9 +67,12 @@ class Feeder:
         self._settings = settings
         self._unused = unused
         self._deliver = deliver
-        self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * model.limits.max_batch_size)
-        self._rows_at_once = min(_ROWS_ENCODED_AT_ONCE, model.limits.max_batch_size)
-        self._waiting: SimpleQueue[_RowRead | RowRefused | InputEnded] = SimpleQueue()
+        self._batch_size = model.limits.max_batch_size
+        self._read_ahead = threading.Semaphore(_BATCHES_AHEAD * self._batch_size)
+        self._rows_at_once = min(_ROWS_ENCODED_AT_ONCE, self._batch_size)
+        self._delivered_rows = 0  # each of these two is written by one thread only
+        self._ended_rows = 0
+        self._waiting: SimpleQueue[_Unencoded] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
 
@@ -80,6 +86,7 @@ class Feeder:
 
     def make_room(self) -> None:
         """Takes note that a row has ended, so that another may be read."""
+        self._ended_rows += 1
         self._read_ahead.release()
 
     def close(self) -> None:
@@ -127,20 +134,26 @@ class Feeder:
         except BaseException as error:
             self._deliver(InputEnded(error))
 
-    def _gather(self) -> list[_RowRead | RowRefused | InputEnded]:
+    def _gather(self) -> list[_Unencoded]:
+        """Waits for the next message, and returns it with those that follow soon enough to be encoded with it."""
         messages = [self._waiting.get()]
+        engine_has_room = self._delivered_rows - self._ended_rows < self._batch_size
+        longest_pause = _PAUSE_SECONDS if engine_has_room else _GATHERING_SECONDS
         deadline = time.monotonic() + _GATHERING_SECONDS
         with suppress(Empty):
             while len(messages) < self._rows_at_once and not isinstance(messages[-1], InputEnded):
-                messages.append(self._waiting.get(timeout=max(0, deadline - time.monotonic())))
+                seconds_left = max(0, deadline - time.monotonic())
+                messages.append(self._waiting.get(timeout=min(seconds_left, longest_pause)))
         return messages
 
-    def _encode(self, messages: list[_RowRead | RowRefused | InputEnded]) -> None:
+    def _encode(self, messages: list[_Unencoded]) -> None:
         texts = [text for message in messages if isinstance(message, _RowRead) for text in message.task.texts]
         prompts = iter(self._tokenizer.encode_all(texts))
+        self._delivered_rows += len(messages)
         for message in messages:
             if isinstance(message, _RowRead):
-                self._deliver(_encoded(message, list(islice(prompts, len(message.task.texts)))))
+                own_prompts = list(islice(prompts, len(message.task.texts)))
+                self._deliver(_encoded(message, own_prompts))
             else:
                 self._deliver(message)
 
