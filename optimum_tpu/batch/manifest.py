@@ -29,6 +29,9 @@ _MODEL_FILES = (
     "config.json generation_config.json adapter_config.json *.safetensors pytorch_model*.bin adapter_model.bin "
     "tokenizer.* tokenizer_config.json special_tokens_map.json added_tokens.json vocab.* merges.txt chat_template.*"
 ).split()
+# Older quantizers keep their settings in these. They have a digest of their own, which earlier manifests lack.
+_QUANTIZER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_BEFORE_QUANTIZER_DIGEST = "/"
 # A large file is sampled: to read all the weights twice would double the time to start.
 _SAMPLES = 256
 _SAMPLE_BYTES = 2**16
@@ -104,7 +107,7 @@ class Manifest:
         """Returns what the earlier job was run with that this one is not, or None if they are the same job."""
         if self.output_format != earlier.output_format:
             return f"another output format ({earlier.output_format})"
-        if self.model["fingerprint"] != earlier.model["fingerprint"]:
+        if not _is_same_model(self.model["fingerprint"], earlier.model["fingerprint"]):
             return f"another model ({earlier.model['name']} at {earlier.model['fingerprint']})"
         if len(self.inputs) != len(earlier.inputs):
             return f"other input files ({', '.join(file['name'] for file in earlier.inputs)})"
@@ -126,6 +129,12 @@ class Manifest:
 
     def _shown(self, setting: str) -> str:
         return json.dumps(self.settings[setting])[:_MAX_SHOWN_CHARACTERS] if setting in self.settings else "unset"
+
+
+def _is_same_model(fingerprint: str, stored: str) -> bool:
+    """Whether a stored fingerprint is this one, with or without the digest of the quantizer's files."""
+    without_quantizer, _, _ = fingerprint.partition(_BEFORE_QUANTIZER_DIGEST)
+    return stored in (fingerprint, without_quantizer)
 
 
 def _without_name(file: dict[str, Any]) -> dict[str, Any]:
@@ -155,13 +164,19 @@ def _fingerprint(repository: Repository, config: str) -> str:
     if repository.commit:
         return repository.commit
     with explained(repository.model_id, "files"):
-        return _folder_digest(config_path.parent)
+        fingerprint = _digest(_files_in(config_path.parent, _MODEL_FILES))
+        if config == CONFIG and (quantizer_files := _files_in(config_path.parent, _QUANTIZER_FILES)):
+            fingerprint += _BEFORE_QUANTIZER_DIGEST + _digest(quantizer_files)
+    return fingerprint
 
 
-def _folder_digest(folder: Path) -> str:
+def _files_in(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _digest(paths: list[Path]) -> str:
     digest = hashlib.sha256()
-    paths = {path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
-    for path in sorted(paths):
+    for path in paths:
         size = path.stat().st_size
         digest.update(b"%s %d\n" % (os.fsencode(path.name), size))
         stride = max(_SAMPLE_BYTES, size // _SAMPLES)

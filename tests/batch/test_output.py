@@ -149,6 +149,21 @@ def test_a_model_on_the_hub_is_known_by_its_commit(tmp_path):
     assert Manifest.of("someone/model", options, [], Settings()).model["fingerprint"] == "a" * 40
 
 
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"])
+def test_a_quantizers_own_file_is_part_of_the_model(tmp_path, name):
+    def manifest():
+        return Manifest.of(str(tmp_path), LoadOptions(), [], Settings())
+
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / name).write_text('{"bits": 4}')
+    stored = Manifest.parse(manifest().content(), "out.jsonl.job")
+    assert manifest().difference(stored) is None
+    (tmp_path / name).write_text('{"bits": 8}')
+    assert "another model" in manifest().difference(stored)
+    (tmp_path / name).unlink()
+    assert "another model" in manifest().difference(stored)
+
+
 @pytest.fixture
 def version_1(tmp_path, monkeypatch):
     """Opens a job that the first release left half done. Its files must never be written again."""
@@ -169,6 +184,12 @@ def test_version_1_resumes(version_1, batch_model, batch_tokenizer, results):
     written = results(Path("out.jsonl"))
     assert [result["id"] for result in written] == ["a", "c", "e", "g"]
     assert {name: type(x) for name, x in written[0].items()} == {name: type(x) for name, x in added[0].items()}
+
+
+def test_a_job_resumes_whose_fingerprint_left_out_the_quantizers_file(version_1):
+    Path("model/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with version_1() as job:
+        assert job.summary.rows == 2
 
 
 @pytest.mark.parametrize(
