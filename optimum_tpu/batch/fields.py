@@ -45,8 +45,9 @@ class Fields:
     @cached_property
     def prompt(self) -> tuple[str, ...]:
         """The names of those that the template needs, or else of those that may hold the prompt."""
-        given = self.in_template or ((self.column,) if self.column else ("prompt", "messages"))
-        return tuple(dict.fromkeys(map(canonical, given)))
+        if self.in_template:
+            return tuple(dict.fromkeys(map(canonical, self.in_template)))
+        return (canonical(self.column),) if self.column else ("prompt", "messages")
 
     @cached_property
     def id(self) -> tuple[str, ...]:
@@ -92,7 +93,8 @@ class Fields:
     def missing_copy_message(self, found: Iterable[Any]) -> str | None:
         """Returns the complaint about an input that lacks a field to copy to the output, if it does."""
         found = list(found)
-        for flag, names in {"--id-column": [self.id_column] if self.id_column else [], "--keep": self.kept}.items():
+        id_columns = (self.id_column,) if self.id_column else ()
+        for flag, names in (("--id-column", id_columns), ("--keep", self.kept)):
             if missing := _missing(names, found):
                 return f"there is no `{missing}` for {flag} (the fields are: {_listed(found) or 'none'})"
         return None

@@ -51,7 +51,8 @@ def run_batch(
     settings = Settings.of(_adapters_of(model, options), **job_keywords)
     sources = _scan(inputs, settings, output)
     if output is not None:
-        if isinstance(model, Model) or any(isinstance(x, InputObject) and x.rows is None for x in sources):
+        has_iterator = any(isinstance(source, InputObject) and source.rows is None for source in sources)
+        if isinstance(model, Model) or has_iterator:
             raise InvalidInputError(
                 "`output` needs a model id, and files or a table, to tell whether it may be resumed"
             )
@@ -117,7 +118,8 @@ def _text_model_of(model: Model, tokenizer: Any, settings: Settings) -> TextMode
 def _scan(inputs: Any, settings: Settings, output: File | None) -> Sequence[Input]:
     """Returns the files that `inputs` names, or the rows that it holds."""
     names = [inputs] if isinstance(inputs, File) else inputs
-    if not (isinstance(names, list | tuple) and names and all(isinstance(name, File) for name in names)):
+    are_names = isinstance(names, list | tuple) and names and all(isinstance(name, File) for name in names)
+    if not are_names:
         return [InputObject.of(inputs, settings.fields)]
     try:
         return scan_files(names, settings, output)

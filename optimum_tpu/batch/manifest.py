@@ -111,17 +111,24 @@ class Manifest:
             return f"another model ({earlier.model['name']} at {earlier.model['fingerprint']})"
         if len(self.inputs) != len(earlier.inputs):
             return f"other input files ({', '.join(file['name'] for file in earlier.inputs)})"
-        names = self.settings.keys() | earlier.settings.keys()
-        if earlier.version == 1 and "encoding" not in earlier.settings and self._names_utf_16:
-            names.remove("encoding")  # that release told more files in UTF-16 without being given the name
-        for name in sorted(names):
-            if self.settings.get(name) != earlier.settings.get(name) and not (retry_errors and name in _LIMITS):
-                hint = ", which only --retry-errors allows" if name in _LIMITS else ""
-                return f"another setting (`{name}` was {earlier._shown(name)}, and is now {self._shown(name)}{hint})"
+        if (setting := self._changed_setting(earlier, retry_errors)) is not None:
+            change = f"`{setting}` was {earlier._shown(setting)}, and is now {self._shown(setting)}"
+            hint = ", which only --retry-errors allows" if setting in _LIMITS else ""
+            return f"another setting ({change}{hint})"
         for new, old in zip(self.inputs, earlier.inputs):
             if _without_name(new) != _without_name(old):
                 return f"another input ({new['name']} differs from what {old['name']} held then)"
         return None
+
+    def _changed_setting(self, earlier: "Manifest", retry_errors: bool) -> str | None:
+        """Returns the name of the first setting that differs from the earlier job's, and may not."""
+        names = self.settings.keys() | earlier.settings.keys()
+        if retry_errors:
+            names.difference_update(_LIMITS)
+        if earlier.version == 1 and "encoding" not in earlier.settings and self._names_utf_16:
+            names.remove("encoding")  # that release recognised more files as UTF-16 without being given the name
+        changed = [name for name in names if self.settings.get(name) != earlier.settings.get(name)]
+        return min(changed, default=None)
 
     @property
     def _names_utf_16(self) -> bool:

@@ -66,8 +66,11 @@ class Settings:
         """
         own = {name: keywords.pop(name, None) for name in _own_defaults()}
         given = {name: value for name, value in own.items() if value is not None}
-        if isinstance(given.get("keep"), str | list):
-            given["keep"] = (given["keep"],) if isinstance(given["keep"], str) else tuple(given["keep"])
+        keep = given.get("keep")
+        if isinstance(keep, str):
+            given["keep"] = (keep,)
+        elif isinstance(keep, list):
+            given["keep"] = tuple(keep)
         for name in keywords.keys() & STOP_NAMES:
             keywords[name] = stop_from_text(keywords[name])
         if keywords.get("json_schema") == "":  # as from a shell variable that is not set
@@ -78,7 +81,7 @@ class Settings:
     def __post_init__(self) -> None:
         self._check_values()
         self._check_combinations()
-        _ = self.parsed_template
+        _ = self.parsed_template  # refuses a bad template now
 
     def _check_values(self) -> None:
         match self.shard:
@@ -123,8 +126,15 @@ class Settings:
     @cached_property
     def fields(self) -> Fields:
         in_template = self.parsed_template.names if self.parsed_template else ()
-        has_adapters = self.adapters is not None
-        return Fields(self.column, in_template, self.id_column, self.keep, self.work, self.ignored_fields, has_adapters)
+        return Fields(
+            column=self.column,
+            in_template=in_template,
+            id_column=self.id_column,
+            kept=self.keep,
+            work=self.work,
+            ignored=self.ignored_fields,
+            has_adapters=self.adapters is not None,
+        )
 
     @property
     def work(self) -> Work:

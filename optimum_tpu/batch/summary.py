@@ -10,6 +10,7 @@ _QUOTED_VALUE = re.compile(r"(?:, not |: ['\"]| \(the fields ).*", re.DOTALL)
 _NUMBER = re.compile(r"\b\d+\b")
 _MAX_CAUSES = 20
 _OTHER_CAUSES = "other causes"
+_VERBS = {"generate": "generated", "score": "scored", "embed": "embedded"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class Summary:
         self.prompt_tokens += entry.prompt_tokens
         self.new_tokens += entry.new_tokens
         if entry.error is not None:
-            cause = _NUMBER.sub("N", _QUOTED_VALUE.sub("", _PLACE.sub("", entry.error)))
-            self.causes[cause if cause in self.causes or len(self.causes) < _MAX_CAUSES else _OTHER_CAUSES] += 1
+            cause = _general_cause(entry.error)
+            is_listed = cause in self.causes or len(self.causes) < _MAX_CAUSES
+            self.causes[cause if is_listed else _OTHER_CAUSES] += 1
 
     @property
     def failures(self) -> int:
@@ -46,16 +48,30 @@ class Summary:
 
     def report(self, output: str, earlier: "Summary", seconds: float, work: str) -> str:
         """Returns the words that end a job, whose output had the `earlier` rows before it ran for `seconds`."""
-        verb = {"generate": "generated", "score": "scored", "embed": "embedded"}[work]
-        tokens, earlier_tokens = (x.prompt_tokens if work == "embed" else x.new_tokens for x in (self, earlier))
-        held = f"{self.rows} rows are in {output}" + (f", {earlier.rows} from an earlier run" if earlier.rows else "")
+        held = f"{self.rows} rows are in {output}"
+        if earlier.rows:
+            held += f", {earlier.rows} from an earlier run"
         lines = [f"{held}: {self.rows - self.failures} done, {self.failures} failed, {self.cut_rows} cut by length."]
         if self.failures:
             lines.append("The failed rows have an `error`, and --retry-errors runs them again:")
             lines += (f"{count:>9}  {cause}" for cause, count in self.causes.most_common())
+
+        verb = _VERBS[work]
+        tokens = self._tokens_of(work)
         in_prompts = "" if work == "embed" else f"{self.prompt_tokens} in the prompts, "
         lines.append(f"Tokens: {in_prompts}{tokens} {verb}.")
         if rows := self.rows - earlier.rows:
-            rate = (tokens - earlier_tokens) / seconds
+            rate = (tokens - earlier._tokens_of(work)) / seconds
             lines.append(f"This run: {rows} rows in {seconds:.1f} s, at {rate:.0f} {verb} tokens/s.")
         return "\n".join(lines)
+
+    def _tokens_of(self, work: str) -> int:
+        """Returns how many tokens were generated, scored or embedded."""
+        return self.prompt_tokens if work == "embed" else self.new_tokens
+
+
+def _general_cause(error: str) -> str:
+    """Returns a row's error without its place, its quoted values and its numbers, so that like errors add up."""
+    without_place = _PLACE.sub("", error)
+    without_values = _QUOTED_VALUE.sub("", without_place)
+    return _NUMBER.sub("N", without_values)

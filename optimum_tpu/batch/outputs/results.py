@@ -33,11 +33,13 @@ def entry_of(result: Mapping[str, Any]) -> Entry | None:
     """Returns what a job needs to know of a result, or None if it is none."""
     position = result.get("row")
     error = result.get("error")
-    counts = (result.get("prompt_tokens") or 0, result.get("completion_tokens") or result.get("scored_tokens") or 0)
-    if not (isinstance(position, int) and all(isinstance(count, int | float) for count in counts)):
+    prompt_tokens = result.get("prompt_tokens") or 0
+    new_tokens = result.get("completion_tokens") or result.get("scored_tokens") or 0
+    has_counts = isinstance(prompt_tokens, int | float) and isinstance(new_tokens, int | float)
+    if not (isinstance(position, int) and has_counts):
         return None
     was_cut = result.get("finish_reason") == "length"
-    return Entry(position, None if error is None else str(error), was_cut, int(counts[0]), int(counts[1]))
+    return Entry(position, None if error is None else str(error), was_cut, int(prompt_tokens), int(new_tokens))
 
 
 def _reply_fields(reply: Reply) -> Result:

@@ -40,12 +40,16 @@ def list_files(location: Location, settings: Settings, output: Location | None) 
 
 
 def _matches(pattern: Location, output: Location | None) -> list[Location]:
+    """Returns the files that match a pattern. Hidden ones count only if the pattern spells such a name."""
     _refuse_output_among(pattern, output)
-    parts = pattern.name.rstrip("/").split("/")
-    varying = len(parts) - next(index for index, part in enumerate(parts) if glob.has_magic(part))
-    path = "/".join(pattern.path.rstrip("/").split("/")[:-varying]) or pattern.filesystem.root_marker
-    base = replace(pattern, name="/".join(parts[:-varying]), path=path)
-    asks_for_hidden = any(part.startswith(_HIDDEN) for part in parts[-varying:])
+    name_parts = pattern.name.rstrip("/").split("/")
+    first_wildcard = next(index for index, part in enumerate(name_parts) if glob.has_magic(part))
+    varying_parts = name_parts[first_wildcard:]
+    base_name = "/".join(name_parts[:first_wildcard])
+    path_parts = pattern.path.rstrip("/").split("/")
+    base_path = "/".join(path_parts[: -len(varying_parts)]) or pattern.filesystem.root_marker
+    base = replace(pattern, name=base_name, path=base_path)
+    asks_for_hidden = any(part.startswith(_HIDDEN) for part in varying_parts)
     return _visible(base, pattern.matches(), hidden=() if asks_for_hidden else _HIDDEN)
 
 
