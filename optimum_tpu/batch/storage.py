@@ -21,7 +21,7 @@ from packaging.version import Version
 from optimum_tpu.errors import InvalidInputError, OptimumTPUError, first_line
 
 Item = TypeVar("Item")
-Answer = TypeVar("Answer")
+Mapped = TypeVar("Mapped")
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "s3a": "s3fs"}
@@ -156,7 +156,7 @@ class RangeReader(AbstractBufferedFile):
         return self.location.read(start, end)
 
 
-def in_parallel(ask: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+def in_parallel(ask: Callable[[Item], Mapped], items: Iterable[Item]) -> Iterator[Mapped]:
     """Maps a function that waits for a store, a few items at a time."""
     items = iter(items)
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -213,27 +213,27 @@ def _as_os_error() -> Iterator[None]:
 def _write_to_disk(path: Path, content: bytes, exclusive: bool) -> None:
     """Gives the file its name only when it is whole, as an object store does."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{secrets.token_hex(8)}")
+    temporary = path.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if exclusive:
-            _name_if_free(draft, path)
+            _name_if_free(temporary, path)
         else:
-            draft.replace(path)
+            temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 
-def _name_if_free(draft: Path, path: Path) -> None:
+def _name_if_free(temporary: Path, path: Path) -> None:
     try:
-        path.hardlink_to(draft)
+        path.hardlink_to(temporary)
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:  # which a mounted bucket does not have
             raise
         if path.exists():
             raise FileExistsError(path) from None
-        draft.rename(path)
+        temporary.rename(path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Protocol
 
-from optimum_tpu.batch.drafts import Draft, TokenwiseDraft, WholeDraft
+from optimum_tpu.batch.choices import ChoiceBuilder, TokenwiseBuilder, WholeTextBuilder
 from optimum_tpu.batch.embedding import EmbeddingTask
 from optimum_tpu.batch.outcomes import Answer, Choice, Reply
 from optimum_tpu.batch.readers.inputs import UNKNOWN_END
@@ -48,30 +48,37 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class UnencodedTask:
+    """A task whose texts have yet to be tokenized."""
+
     texts: list[PromptText]
-    with_tokens: Callable[..., Task]  # it takes those of each text
+    with_tokens: Callable[..., Task]  # makes the task from the token ids of each text
 
 
 @dataclass
 class _GenerationTask:
     requests: list[Request]
-    drafts: list[Draft]
+    builders: list[ChoiceBuilder]
     needs_each_update: bool
     is_chat: bool
-    must_be_whole: bool
+    has_schema: bool
     choices: dict[int, Choice] = field(default_factory=dict)
 
     def has_ended(self, index: int) -> bool:
         return index in self.choices
 
     def take(self, update: Update) -> Reply | None:
-        if choice := self.drafts[update.index].take(update):
+        if choice := self.builders[update.index].take(update):
             self.choices[update.index] = choice
         if len(self.choices) < len(self.requests):
             return None
         choices = [self.choices[index] for index in range(len(self.requests))]
-        flaws = (_FLAWS[choice.ending] for choice in choices if self.must_be_whole and choice.ending != "eos")
-        return Reply(len(self.requests[0].prompt), choices, self.is_chat, next(flaws, None))
+        flaw = _flaw_of(choices) if self.has_schema else None
+        return Reply(len(self.requests[0].prompt), choices, self.is_chat, flaw)
+
+
+def _flaw_of(choices: list[Choice]) -> str | None:
+    """Returns why a choice does not fit its schema, if one was cut short."""
+    return next((_FLAWS[choice.ending] for choice in choices if choice.ending != "eos"), None)
 
 
 class TaskMaker:
@@ -102,8 +109,11 @@ class TaskMaker:
 
         def with_tokens(prompt: list[int]) -> Task:
             requests = [self._model.request(prompt, of_choice) for of_choice in parameters]
-            drafts = [self._draft(request, plan, stop, is_chat) for request in requests]
-            return _GenerationTask(requests, drafts, bool(stop), is_chat, must_be_whole=options.json_schema is not None)
+            builders = [self._builder(request, plan, stop, is_chat) for request in requests]
+            has_schema = options.json_schema is not None
+            return _GenerationTask(
+                requests, builders, needs_each_update=bool(stop), is_chat=is_chat, has_schema=has_schema
+            )
 
         return UnencodedTask([text], with_tokens)
 
@@ -117,11 +127,11 @@ class TaskMaker:
             raise InvalidInputError("`tools` need a conversation: pass --chat, or give `messages`")
         return model.write(prompt), self._text_plan(options)
 
-    def _draft(self, request: Request, plan: ReplyPlan, stop: Sequence[str] | None, is_chat: bool) -> Draft:
+    def _builder(self, request: Request, plan: ReplyPlan, stop: Sequence[str] | None, is_chat: bool) -> ChoiceBuilder:
         if not stop and request.logprobs is None:
-            return WholeDraft(request, plan)
+            return WholeTextBuilder(request, plan)
         spell = _completion_logprobs if self._speaks_openai and not is_chat else _chat_logprobs
-        return TokenwiseDraft(request, plan, stop, partial(spell, self._model, request.logprobs))
+        return TokenwiseBuilder(request, plan, stop, partial(spell, self._model, request.logprobs))
 
 
 def _text_plan(model: RequestMaker, options: ReplyOptions) -> ReplyPlan:

@@ -149,13 +149,13 @@ class OutputFile:
         """Replaces the file in one step. The new one is locked before it has the name, and the old one stays so."""
         target = self._path.resolve()
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            with target.open("rb") as old, draft.open("wb") as new:
+            temporary = Path(folder, target.name)
+            with target.open("rb") as old, temporary.open("wb") as new:
                 new.writelines(line for number, line in enumerate(old, 1) if not is_dropped(number, line))
-            shutil.copymode(target, draft)
-            self._descriptor = self._open_and_lock(draft)
+            shutil.copymode(target, temporary)
+            self._descriptor = self._open_and_lock(temporary)
             os.fsync(self._descriptor)
-            draft.replace(target)
+            temporary.replace(target)
         sync_folder(target.parent)
 
 

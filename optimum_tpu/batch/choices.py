@@ -14,13 +14,13 @@ from optimum_tpu.text.stream import Detokenizer, Piece
 SpellLogprobs = Callable[[list[Piece]], list[Json] | Json]
 
 
-class Draft(Protocol):
+class ChoiceBuilder(Protocol):
     def take(self, update: Update) -> Choice | None:
         """Takes the sequence's next update. Returns the choice, as soon as it is whole."""
 
 
-class WholeDraft:
-    """Only the engine ends it, so its text is decoded and parsed once, at the end."""
+class WholeTextBuilder:
+    """Decodes and parses a choice once, at its end. It serves where only the engine can end the choice."""
 
     def __init__(self, request: Request, plan: ReplyPlan) -> None:
         self._request = request
@@ -39,8 +39,8 @@ class WholeDraft:
         return Choice(whole_message(deltas), "length" if cut_short else "eos", len(self._tokens))
 
 
-class TokenwiseDraft:
-    """Its text is decoded token by token, so that a stop string ends it at once, and each token has its place."""
+class TokenwiseBuilder:
+    """Decodes a choice token by token, so that a stop string ends it at once, and each logprob has its offset."""
 
     def __init__(
         self, request: Request, plan: ReplyPlan, stop: Sequence[str] | None, spell_logprobs: SpellLogprobs
