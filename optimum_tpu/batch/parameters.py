@@ -1,13 +1,12 @@
 """Reads a row's fields as `GenerationParameters`: under transformers' or OpenAI's names, and from a table's text."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
-from optimum_tpu.batch.values import from_json, quoted
+from optimum_tpu.batch.values import from_json, is_blank, quoted
 from optimum_tpu.engine.request import MAX_TOP_LOGPROBS
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.parameters import NO_PARAMETERS, GenerationParameters
@@ -162,13 +161,6 @@ def converted(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
         raise
     except ValueError as expected:
         raise InvalidInputError(f"`{name}` must be {expected}, not {quoted(value)}") from None
-
-
-def is_blank(value: Any) -> bool:
-    """Whether a value is None, white space, or the NaN that pandas has for an empty cell."""
-    if isinstance(value, float):
-        return math.isnan(value)
-    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _is_unset(name: str, value: Any) -> bool:

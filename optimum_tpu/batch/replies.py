@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from optimum_tpu.batch.parameters import boolean, converted, is_blank, whole_number
-from optimum_tpu.batch.values import from_json, is_list_of_objects
+from optimum_tpu.batch.parameters import boolean, converted, whole_number
+from optimum_tpu.batch.values import from_json, is_blank, is_list_of_objects
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation, Tool, ToolChoice
 from optimum_tpu.text.schemas import NO_ARGUMENTS, Json, closed

@@ -6,11 +6,11 @@ from typing import Any
 
 from optimum_tpu.batch.fields import Fields, canonical
 from optimum_tpu.batch.messages import read_conversation, with_system
-from optimum_tpu.batch.parameters import STOP_NAMES, converted, is_blank, read_parameters, stop_from_text, whole_number
+from optimum_tpu.batch.parameters import STOP_NAMES, converted, read_parameters, stop_from_text, whole_number
 from optimum_tpu.batch.readers.records import Record
 from optimum_tpu.batch.replies import ReplyOptions, take_reply_options
 from optimum_tpu.batch.settings import Settings
-from optimum_tpu.batch.values import from_json, is_list_of_objects, quoted, without_nulls
+from optimum_tpu.batch.values import from_json, is_blank, is_list_of_objects, quoted, without_nulls
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.text.chat.conversation import Conversation
 from optimum_tpu.text.embedding import EmbeddingOptions
@@ -41,7 +41,7 @@ def read_id(record: Record, fields: Fields) -> Any:
     if not isinstance(record.value, Mapping):
         return None
     try:
-        found = _with_values(_named(record.value, fields.id))
+        found = _with_values(_by_canonical_name(record.value, fields.id))
     except InvalidInputError:
         return None
     return next((found[name] for name in fields.id if name in found), None)
@@ -58,20 +58,23 @@ def read_row(record: Record, settings: Settings) -> Row:
     """Returns what a record asks for, or refuses it with the cause."""
     if record.problem:
         raise InvalidInputError(record.problem)
-    names = settings.fields
-    original = {names.prompt[0]: record.value} if isinstance(record.value, str) else record.value
+    fields = settings.fields
+    original = {fields.prompt[0]: record.value} if isinstance(record.value, str) else record.value
     if not isinstance(original, Mapping):
         raise InvalidInputError(f"a row must be an object or a string, not {quoted(original)}")
-    fields = _named(original, {canonical(str(spelling)) for spelling in names.used(original)})
-    is_openai_request = names.is_openai_request(set(_with_values(fields)))
-    options = _openai_request(fields, settings) if is_openai_request else _options(fields, names, record)
+    used_names = {canonical(str(spelling)) for spelling in fields.used(original)}
+    values = _by_canonical_name(original, used_names)
+    is_openai_request = fields.is_openai_request(set(_with_values(values)))
+    options = _openai_request(values, settings) if is_openai_request else _options(values, fields, record)
     if record.is_padded:
         options = without_nulls(options)
     prompt: Prompt
     if is_openai_request:
         prompt = _take_prompt(options, original, Fields())
+    elif settings.template:
+        prompt = _filled(values, original, settings)
     else:
-        prompt = _filled(fields, original, settings) if settings.template else _take_prompt(options, original, names)
+        prompt = _take_prompt(options, original, fields)
 
     adapter = settings.adapters.chosen_by(_take_text(options, "adapter")) if settings.adapters else None
     row = _row_to_embed(prompt, options, settings) if settings.embed else _row_to_continue(prompt, options, settings)
@@ -121,43 +124,43 @@ def _is_set(value: Any) -> bool:
     return value is not None and not is_empty_cell
 
 
-def _with_values(fields: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {name: value for name, value in fields.items() if _is_set(value)}
+def _with_values(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in values.items() if _is_set(value)}
 
 
-def _named(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Returns the `wanted` fields that are not None, under their canonical names."""
-    fields: dict[str, Any] = {}
+def _by_canonical_name(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Returns the `wanted` fields that are not None, under their canonical fields."""
+    values: dict[str, Any] = {}
     for spelling, value in original.items():
         name = canonical(str(spelling))
         if name not in wanted or value is None:
             continue
-        if not _is_set(fields.get(name)):
-            fields[name] = value
+        if not _is_set(values.get(name)):
+            values[name] = value
         elif _is_set(value):
             raise InvalidInputError(f"two fields are named `{name}`: rename one")
-    return fields
+    return values
 
 
-def _options(fields: Mapping[str, Any], names: Fields, record: Record) -> dict[str, Any]:
+def _options(values: Mapping[str, Any], fields: Fields, record: Record) -> dict[str, Any]:
     """Returns a row's options, with those in its `parameters` object. Without a template, its prompt is among them."""
-    wanted = names.options if names.in_template else names.options.union(names.prompt)
-    options = {name: value for name, value in _with_values(fields).items() if name in wanted}
+    wanted = fields.options if fields.in_template else fields.options.union(fields.prompt)
+    options = {name: value for name, value in _with_values(values).items() if name in wanted}
     if record.from_table:
         for name in options.keys() & STOP_NAMES:
             options[name] = stop_from_text(options[name])
-    if "parameters" in options and "parameters" in names.options:
+    if "parameters" in options and "parameters" in fields.options:
         options |= _nested_fields("parameters", options.pop("parameters"))
     return options
 
 
-def _openai_request(fields: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+def _openai_request(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """Returns the prompt and options of a line of an OpenAI batch file."""
     ending = "/embeddings" if settings.embed else "/completions"
-    if not str(url := fields.get("url") or ending).endswith(ending):
+    if not str(url := values.get("url") or ending).endswith(ending):
         expected = "/v1/embeddings" if settings.embed else "/v1/chat/completions or /v1/completions (without --embed)"
         raise InvalidInputError(f"`url` must be {expected}, not {quoted(url)}")
-    body = _nested_fields("body", fields["body"])
+    body = _nested_fields("body", values["body"])
     if settings.embed and "input" in body:
         body["prompt"] = body.pop("input")
     if settings.adapters and "model" in body:
@@ -173,20 +176,20 @@ def _nested_fields(name: str, value: Any) -> dict[str, Any]:
     return {key: value for key, value in nested.items() if value is not None}
 
 
-def _filled(fields: Mapping[str, Any], original: Mapping[Any, Any], settings: Settings) -> FilledText:
+def _filled(values: Mapping[str, Any], original: Mapping[Any, Any], settings: Settings) -> FilledText:
     """Returns the job's template with the row's values. One of them may be empty, but none may be missing."""
-    if not settings.fields.has_prompt(fields):
+    if not settings.fields.has_prompt(values):
         found = (name for name, value in original.items() if value is not None)
         raise InvalidInputError(settings.fields.no_prompt_message(found))
     assert settings.parsed_template
-    return settings.parsed_template.fill(fields)
+    return settings.parsed_template.fill(values)
 
 
-def _take_prompt(options: dict[str, Any], original: Mapping[Any, Any], names: Fields) -> str | Conversation:
+def _take_prompt(options: dict[str, Any], original: Mapping[Any, Any], fields: Fields) -> str | Conversation:
     """Removes the prompt from among the options, and returns it."""
-    present = [name for name in names.prompt if name in options]
+    present = [name for name in fields.prompt if name in options]
     if not present:
-        raise InvalidInputError(names.no_prompt_message(_with_values(original)))
+        raise InvalidInputError(fields.no_prompt_message(_with_values(original)))
     if len(present) > 1:
         raise InvalidInputError("there is both a `prompt` and `messages`: choose one with --column")
     (name,) = present
