@@ -44,7 +44,7 @@ class Fields:
 
     @cached_property
     def prompt(self) -> tuple[str, ...]:
-        """The names of those that the template needs, or else of those that may hold the prompt."""
+        """The names of the fields that the template needs, or else of those that may hold the prompt."""
         if self.in_template:
             return tuple(dict.fromkeys(map(canonical, self.in_template)))
         return (canonical(self.column),) if self.column else ("prompt", "messages")
@@ -55,7 +55,7 @@ class Fields:
 
     @cached_property
     def options(self) -> frozenset[str]:
-        """The names of those that say what to do with the prompt."""
+        """The names of the fields that say what to do with the prompt."""
         names = _OPTIONS[self.work] | {"adapter"} if self.has_adapters else _OPTIONS[self.work]
         return names.difference(self.prompt, self.ignored)
 
@@ -101,7 +101,7 @@ class Fields:
 
 
 class UnusedFields:
-    """Names each field that a job does not use, once. It may be a misspelt option."""
+    """Warns of each field that a job does not use, once. It may be a misspelt option."""
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields

@@ -28,7 +28,7 @@ _IGNORED_BY_VERSION_1 = frozenset({"system", "json_schema", "parallel_tool_calls
 
 
 class Job:
-    """Inputs in, an output out. Making one checks and opens the output, and loads no weights."""
+    """Runs the rows that an output still lacks. Making one checks and opens the output, and loads no weights."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ def check_job_schema(settings: Settings) -> None:
 
 
 def unused_fields(inputs: Sequence[Input], settings: Settings) -> UnusedFields:
-    """Names the inputs' columns that the job does not use. Returns what names any more that the rows bring."""
+    """Warns of the inputs' columns that the job does not use. The result warns of any more that the rows bring."""
     unused = UnusedFields(settings.fields)
     unused.note(dict.fromkeys(name for input in inputs for name in input.columns))
     return unused

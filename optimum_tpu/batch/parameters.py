@@ -88,7 +88,7 @@ def _top_logprobs(value: Any) -> int | None:
 
 
 def _logprobs(value: Any) -> int | None:
-    """Takes a switch, as OpenAI's chats do, or a count, as its completions do."""
+    """Returns how many top logprobs are wanted, from a switch as in OpenAI's chats or a count as in its completions."""
     word = str(value).strip().lower()
     if word in ("true", "false"):
         return 0 if word == "true" else None

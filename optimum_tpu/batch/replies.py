@@ -18,7 +18,10 @@ _SCHEMA_KEYWORDS = frozenset("type properties required items enum const pattern 
 
 @dataclass(frozen=True)
 class ReplyOptions:
-    """None leaves an option to its default. Schemas are kept as JSON, so that equal options can share a grammar."""
+    """The form that a reply is asked to have.
+
+    None leaves an option to its default. Schemas are kept as JSON, so that equal options can share a grammar.
+    """
 
     n: int | None = None
     json_schema: str | None = None
@@ -66,7 +69,7 @@ def _choices(value: Any) -> int:
 
 
 def _json_schema(value: Any) -> str:
-    """Takes a schema as it is, or wrapped with a name as OpenAI has it."""
+    """Returns a schema's JSON. It may be given as it is, or wrapped with a name as OpenAI has it."""
     schema = from_json(value)
     if isinstance(schema, dict) and isinstance(schema.get("schema"), dict) and _SCHEMA_KEYWORDS.isdisjoint(schema):
         schema = closed(schema["schema"]) if schema.get("strict") else schema["schema"]

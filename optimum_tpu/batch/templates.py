@@ -15,7 +15,7 @@ _ADVICE = "write a field as {name}, and a brace that is meant as text twice"
 
 @dataclass(frozen=True)
 class Template:
-    """It is read once, and then only joined with values. So nothing in a value is ever taken for a template."""
+    """A template, split at its fields. Values are only joined in, so nothing in one is ever taken for a field."""
 
     texts: tuple[str, ...]  # before each field, and after the last
     names: tuple[str, ...]

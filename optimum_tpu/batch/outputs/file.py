@@ -146,7 +146,7 @@ class OutputFile:
         )
 
     def _rewrite_without(self, is_dropped: Callable[[int, bytes], bool]) -> None:
-        """Replaces the file in one step. The new one is locked before it has the name, and the old one stays so."""
+        """Removes lines by replacing the file. The new one is locked before it has the name, and the old stays so."""
         target = self._path.resolve()
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
             temporary = Path(folder, target.name)

@@ -112,7 +112,7 @@ class OutputFolder:
             raise InvalidInputError(f"{self._location} was written with {difference}: {START_AGAIN}")
 
     def _check_store(self) -> None:
-        """Finds out now, and not after the model has loaded, that the store takes a file and then keeps it."""
+        """Checks that the store takes a file and refuses to overwrite it, before the model has loaded."""
         trial = self._location / f".trial-{secrets.token_hex(8)}"
         trial.create(b"first")
         was_overwritten = trial.create(b"second")

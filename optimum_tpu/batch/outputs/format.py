@@ -24,7 +24,7 @@ class Format(Protocol):
     def result(self, outcome: Outcome) -> Result: ...
 
     def entry(self, result: Mapping[str, Any]) -> Entry | None:
-        """Returns what a job needs to know of a result, or None if it is none."""
+        """Returns what a job needs to know of a result, or None if this is not a result."""
 
     def new_part(self) -> PartWriter: ...
 

@@ -30,7 +30,7 @@ def answer_fields(outcome: Outcome) -> Result:
 
 
 def entry_of(result: Mapping[str, Any]) -> Entry | None:
-    """Returns what a job needs to know of a result, or None if it is none."""
+    """Returns what a job needs to know of a result, or None if this is not a result."""
     position = result.get("row")
     error = result.get("error")
     prompt_tokens = result.get("prompt_tokens") or 0

@@ -11,7 +11,7 @@ from optimum_tpu.batch.settings import Settings
 
 UNKNOWN_END = 2**32  # no job has as many rows
 _ROWS_AHEAD = 2048  # seconds of work for a device, in which the next can be fetched
-IsWanted = Callable[[range], bool]  # whether any of these rows is
+IsWanted = Callable[[range], bool]  # tells whether the job needs any of the rows at these indices
 
 
 class Input(Protocol):
@@ -41,7 +41,7 @@ def total_rows(inputs: Sequence[Input]) -> int | None:
 
 
 def is_cut_in_stretches(inputs: Sequence[Input]) -> bool:
-    """Whether a shard's rows lie together, so that no shard has to fetch all of the inputs."""
+    """Whether each shard is one contiguous range of rows, so that none has to fetch all of the inputs."""
     return all(input.is_remote and input.format == "parquet" for input in inputs)
 
 

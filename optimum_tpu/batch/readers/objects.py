@@ -58,7 +58,7 @@ class InputObject:
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:
-    """Tells an instance of an optional package's class. Whoever made one has imported that package."""
+    """Whether a value is of an optional package's class. Whoever made one has imported that package."""
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
@@ -80,13 +80,16 @@ def _from_arrow(table: pyarrow.Table, fields: Fields) -> InputObject:
 
 
 def _from_dataset(dataset: Any, fields: Fields) -> InputObject:
-    """Lets the data set give the rows, since it knows their order and how its features are stored."""
+    """Returns a data set as an input. It gives the rows itself, since it knows their order and their features."""
     used = dataset.with_format(None).select_columns(fields.used(dataset.column_names))
     return InputObject(lambda: used, len(dataset), columns_of(dataset.features.arrow_schema))
 
 
 def _from_frame(frame: Any, fields: Fields) -> InputObject:
-    """Takes a named index as a column. Columns of Python objects stay that, since Arrow would force them to a type."""
+    """Returns a DataFrame as an input, with a named index as a column.
+
+    Columns of Python objects are not converted, since Arrow would force them to one type.
+    """
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
     used = _used_once(list(frame.columns), fields)
