@@ -129,7 +129,7 @@ def _with_values(values: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _by_canonical_name(original: Mapping[Any, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Returns the `wanted` fields that are not None, under their canonical fields."""
+    """Returns the `wanted` fields that are not None, under their canonical names."""
     values: dict[str, Any] = {}
     for spelling, value in original.items():
         name = canonical(str(spelling))
