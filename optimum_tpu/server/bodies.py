@@ -12,10 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.parsing import parse_json
-from optimum_tpu.server.service import Service
+from optimum_tpu.server.service import service_of
 from optimum_tpu.server.settings import Settings
 
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json\s*(;.*)?", re.IGNORECASE)
+_COUNTING_ROUTES = ("/tokenize", "/chat_tokenize", "/count_tokens")
 _SMALL_BYTES = 4096  # such a body is parsed in about the time that it would take to hand it to a thread
 
 
@@ -34,15 +35,20 @@ class BodyRoute(APIRoute):
         return handle
 
 
+def asks_for_generation(request: Request) -> bool:
+    """Whether the metrics count this request with a body. Those that only tokenize are left out."""
+    return not request.scope["path"].endswith(_COUNTING_ROUTES)
+
+
 async def _body_of(request: Request, adapter: TypeAdapter) -> Any:
-    service: Service = request.app.state.service
+    service = service_of(request)
     if not _JSON_TYPE.fullmatch(request.headers.get("content-type", "")):
         raise RequestValidationError([])
     content = await request.body()
     parse = partial(_parse, content, adapter, service.settings)
     if len(content) <= _SMALL_BYTES:
         return parse()
-    service.admit_body(len(content), asks_for_generation=not request.scope["path"].endswith(("tokenize", "tokens")))
+    service.admit_body(len(content), asks_for_generation(request))
     return await service.run_in_worker(parse)
 
 

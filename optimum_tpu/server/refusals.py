@@ -8,9 +8,10 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from optimum_tpu.server import routes
+from optimum_tpu.server.bodies import asks_for_generation
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.responses import error_response
+from optimum_tpu.server.service import service_of
 
 Fault = Mapping[str, Any]  # one of the errors that pydantic found in a body
 _ROUTING_ERRORS = {404: "not_found", 405: "method_not_allowed"}
@@ -28,11 +29,11 @@ async def handle_error(request: Request, error: Exception) -> Response:
         response = error_response(refusal, path)
         response.headers.update(error.headers or {})
         return response
-    asks_for_generation = not path.endswith(("tokenize", "count_tokens"))
-    if asks_for_generation:
-        routes.service_of(request).record_invalid_body()
     faults = error.errors() if isinstance(error, RequestValidationError) else []
-    return error_response(_validation_error(faults), path)
+    refusal = _validation_error(faults)
+    if asks_for_generation(request):
+        service_of(request).record_refusal(refusal)
+    return error_response(refusal, path)
 
 
 def _validation_error(faults: Sequence[Fault]) -> ApiError:

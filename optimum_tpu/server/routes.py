@@ -22,14 +22,10 @@ from optimum_tpu.server.protocols.embeddings import EmbeddingsBody, EmbeddingsEx
 from optimum_tpu.server.protocols.tgi import GenerateBody, GenerateExchange, tokenize
 from optimum_tpu.server.protocols.vertex import VertexBody, VertexExchange
 from optimum_tpu.server.responses import json_response, streamed_response, typed_event_response, whole_response
-from optimum_tpu.server.service import Service
+from optimum_tpu.server.service import service_of
 from optimum_tpu.text.schemas import Json
 
 router = APIRouter(route_class=BodyRoute)
-
-
-def service_of(request: Request) -> Service:
-    return request.app.state.service
 
 
 async def _generate(request: Request, prepare: Callable[[ServedModel], StreamedExchange], stream: bool) -> Response:

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from starlette.requests import Request
+
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.errors import OptimumTPUError
 from optimum_tpu.server.errors import ApiError
@@ -98,8 +100,7 @@ class Service:
             self.admit()
         except ApiError as error:
             if asks_for_generation:
-                self.hub.record(Arrived())
-                self._record_failure(error.kind)
+                self.record_refusal(error)
             raise
 
     async def start(self, prepare: Callable[[ServedModel], ExchangeT]) -> tuple[ExchangeT, InflightRequest]:
@@ -124,10 +125,10 @@ class Service:
         self._admitted[task] = inflight
         return exchange, inflight
 
-    def record_invalid_body(self) -> None:
+    def record_refusal(self, error: ApiError) -> None:
         """Counts a request for generation that was refused before it reached `start`."""
         self.hub.record(Arrived())
-        self._record_failure("validation")
+        self._record_failure(error.kind)
 
     async def watchdog(self) -> None:
         """Fails the requests of a stalled engine, which cannot do so itself, and probes a failed one. It never ends."""
@@ -172,3 +173,7 @@ class Service:
         """Counts a failure and logs its kind. Its message is not logged, since it may quote the request."""
         self.hub.record(Failed(kind))
         logger.info("A request failed: %s", kind)
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
