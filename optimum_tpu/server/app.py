@@ -15,13 +15,10 @@ from optimum_tpu.server.bodies import BodyRoute
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.middleware import GuardMiddleware
 from optimum_tpu.server.refusals import handle_error
+from optimum_tpu.server.responses import EXPOSED_HEADERS
 from optimum_tpu.server.service import Service
 
 _PUBLIC_PATHS = ("/", "/health", "/ping", "/metrics")
-_EXPOSED_HEADERS = (
-    "x-compute-type x-compute-characters x-compute-time x-prompt-tokens x-generated-tokens "
-    "x-total-time x-validation-time x-queue-time x-inference-time x-time-per-token"
-).split()
 
 
 def create_app(service: Service) -> FastAPI:
@@ -51,6 +48,6 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
-            expose_headers=_EXPOSED_HEADERS,
+            expose_headers=EXPOSED_HEADERS,
         )
     return app

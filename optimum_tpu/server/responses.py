@@ -15,11 +15,16 @@ from optimum_tpu.server.service import Service
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Piece
 
+# Those of `_compute_headers` and `_usage_headers`, which a browser shows to a page only if they are listed.
+EXPOSED_HEADERS = (
+    "x-compute-type x-compute-characters x-compute-time x-prompt-tokens x-generated-tokens "
+    "x-total-time x-validation-time x-queue-time x-inference-time x-time-per-token"
+).split()
 _STREAM_HEADERS = {"x-accel-buffering": "no", "cache-control": "no-cache"}
 
 
 class _EventStream(StreamingResponse):
-    """Leaves it to the middleware to notice a hang-up. Starlette would start two more tasks for that."""
+    """Server-sent events. The middleware notices a hang-up, for which Starlette would start two more tasks."""
 
     media_type = "text/event-stream"
 
@@ -51,30 +56,33 @@ async def streamed_response(
 ) -> Response:
     """Starts a request, and returns the stream of its events."""
     exchange, inflight = await service.start(prepare)
-    headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
-    texts = _event_stream(
+    texts = _event_texts(
         service,
         inflight,
         write_piece=lambda piece: _plain_events(exchange.events(piece)),
         write_error=lambda error: _plain_events([encode(error.body(path))]),
     )
-    return _EventStream(texts, headers=headers)
+    return _stream_response(service, exchange, texts)
 
 
 async def typed_event_response(service: Service, prepare: Callable[[ServedModel], TypedEventExchange]) -> Response:
     """Starts a request, and returns the stream of its events, each under the name of its type."""
     exchange, inflight = await service.start(prepare)
-    headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
-    texts = _event_stream(
+    texts = _event_texts(
         service,
         inflight,
         write_piece=lambda piece: _typed_events(exchange.events(piece)),
         write_error=lambda error: _typed_events(exchange.failure(error)),
     )
+    return _stream_response(service, exchange, texts)
+
+
+def _stream_response(service: Service, exchange: Exchange, texts: AsyncIterator[str]) -> Response:
+    headers = _compute_headers(service.usable_model(), exchange) | _STREAM_HEADERS
     return _EventStream(texts, headers=headers)
 
 
-async def _event_stream(
+async def _event_texts(
     service: Service,
     inflight: InflightRequest,
     write_piece: Callable[[Piece], str],
