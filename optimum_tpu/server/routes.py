@@ -16,7 +16,8 @@ from optimum_tpu.server.protocols.agents.messages.reply import MessagesExchange,
 from optimum_tpu.server.protocols.agents.responses.body import ResponsesBody
 from optimum_tpu.server.protocols.agents.responses.reply import ResponsesExchange
 from optimum_tpu.server.protocols.any_body import AnyBody
-from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange, tokenize_chat
+from optimum_tpu.server.protocols.chat import ChatExchange, tokenize_chat
+from optimum_tpu.server.protocols.chat_body import ChatBody
 from optimum_tpu.server.protocols.completions import CompletionBody, CompletionExchange
 from optimum_tpu.server.protocols.embeddings import EmbeddingsBody, EmbeddingsExchange
 from optimum_tpu.server.protocols.tgi import GenerateBody, GenerateExchange, tokenize

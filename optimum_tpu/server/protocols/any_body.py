@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag
 
-from optimum_tpu.server.protocols.chat import ChatBody
+from optimum_tpu.server.protocols.chat_body import ChatBody
 from optimum_tpu.server.protocols.completions import CompletionBody
 from optimum_tpu.server.protocols.tgi import GenerateBody
 

@@ -48,6 +48,7 @@ Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 OneOrMorePrompts = Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1, fail_fast=True)]
 ModelName = Annotated[str | None, Field(description="An adapter's name, or the model's. Without adapters, any will do")]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(fail_fast=True), BeforeValidator(_as_list)]
 

@@ -51,8 +51,9 @@ class ChatExchange:
     """A request to `/v1/chat/completions`."""
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
+        model = model.named(body.model)
         self._body = body
-        self._model = model = model.named(body.model)
+        self._model = model
         body.check(model.settings)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInputError("`top_logprobs` needs `logprobs` to be true")
@@ -96,22 +97,28 @@ class ChatExchange:
         delta = text_fields(piece.deltas)
         if calls := self._calls[piece.index].entries(piece.deltas):
             delta["tool_calls"] = calls
-        is_plain = self._has_plain_chunks and not piece.finish_reason
-        chunk_fields: Json = {}
+        is_plain = self._has_plain_chunks and not piece.finish_reason  # the chunk would tell nothing but its delta
         if piece.index not in self._begun:
             if is_plain and not delta and self._may_call:  # the first chunk tells a call by its null content
                 return []
-            chunk_fields = {} if self._begun else self._prompt_token_ids()
-            self._begun.add(piece.index)
-            delta = {"role": "assistant", "content": None if calls or self._must_call else "", **delta}
-        elif is_plain and len(delta) == 1:
+            return self._first_events(piece, delta)
+        if is_plain and len(delta) == 1:
             ((field, value),) = delta.items()
             return [self._plain_chunk % (encode(field), encode(value), piece.index)]
-        choice = {"delta": delta, **self._choice([piece])} if delta or not is_plain else None
-        return self._envelope.events(choice, piece, **chunk_fields)
+        if is_plain and not delta:
+            return self._envelope.events(None, piece)
+        return self._envelope.events({"delta": delta, **self._choice([piece])}, piece)
+
+    def _first_events(self, piece: Piece, delta: Json) -> list[str]:
+        """Returns the events that begin a choice, with its role. The very first chunk may hold the prompt's ids."""
+        chunk_fields = {} if self._begun else self._prompt_token_ids()
+        self._begun.add(piece.index)
+        is_call = "tool_calls" in delta or self._must_call
+        delta = {"role": "assistant", "content": None if is_call else "", **delta}
+        return self._envelope.events({"delta": delta, **self._choice([piece])}, piece, **chunk_fields)
 
     def _prompt_token_ids(self) -> Json:
-        """Returns that field, if it was asked for."""
+        """Returns the field `prompt_token_ids` if it was asked for, and otherwise no field."""
         return {"prompt_token_ids": list(self.decoders[0].request.prompt)} if self._body.return_token_ids else {}
 
     def _choice(self, pieces: list[Piece]) -> Json:

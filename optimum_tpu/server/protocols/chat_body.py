@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from optimum_tpu.server.protocols.base import Body, Positive, TopLogprobs, refused_if_set
+from optimum_tpu.server.protocols.base import Body, Positive, ToolName, TopLogprobs, refused_if_set
 from optimum_tpu.server.protocols.chat_messages import ChatMessages
 from optimum_tpu.server.protocols.openai import OpenAIBody
 from optimum_tpu.server.settings import MAX_TOOLS
@@ -13,7 +13,7 @@ from optimum_tpu.text.schemas import NO_ARGUMENTS, Json
 
 
 class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    name: ToolName
     description: str = ""
     parameters: Json = Field(
         NO_ARGUMENTS,

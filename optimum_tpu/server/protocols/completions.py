@@ -17,9 +17,10 @@ from optimum_tpu.server.protocols.base import (
     each_prompt,
     refused_if_set,
 )
-from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, choice_decoders, finish_reason, token_ids
+from optimum_tpu.server.protocols.openai import Envelope, OpenAIBody, finish_reason, token_ids
 from optimum_tpu.server.protocols.prompt_scores import prompt_logprobs, score_prompts
 from optimum_tpu.text.logprobs import completion_logprobs
+from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.schemas import Json
 from optimum_tpu.text.stream import Detokenizer, Piece, ReplyDecoder
 
@@ -48,26 +49,22 @@ class CompletionExchange:
     """A request to `/v1/completions`. Its choices go prompt by prompt."""
 
     def __init__(self, body: CompletionBody, model: ServedModel) -> None:
+        model = model.named(body.model)
         self._body = body
-        self._model = model = model.named(body.model)
+        self._model = model
         prompts = each_prompt(body.prompt)
         body.check(model.settings, len(prompts))
         if body.best_of not in (1, body.n):
             raise InvalidInputError("`best_of` above `n` is not supported here: ask for `n` choices with `logprobs`")
-        source = body.grammar_source()
-        parameters = replace(
-            body.shared_parameters(),
-            max_new_tokens=body.max_tokens,
-            grammar=None if source is None else model.grammars.for_text(source),
-            logprobs=body.logprobs,
-        )
+        parameters = _generation_parameters(body, model)
         self.decoders: list[ReplyDecoder] = []
         for prompt in prompts:
-            self.decoders += choice_decoders(model, model.encode(prompt), parameters, body.n, model.tokenizer.decode)
+            self.decoders += _choice_decoders(model, prompt, parameters, body.n)
         self._echoes_logprobs = body.echo and body.logprobs is not None
-        tops = [top for top in (body.logprobs if body.echo else None, body.prompt_logprobs) if top is not None]
-        if tops:
-            score_prompts(self.decoders[:: body.n], max(tops), copies=body.n)
+        if self._echoes_logprobs or body.prompt_logprobs is not None:
+            echoed_top = body.logprobs if body.echo else None
+            top = max(echoed_top or 0, body.prompt_logprobs or 0)
+            score_prompts(self.decoders[:: body.n], top, copies=body.n)
         self._prompts = [self._echo(prompt) if body.echo else _Prompt() for prompt in prompts]
         self.prompt_characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
 
@@ -148,3 +145,22 @@ class CompletionExchange:
 
     def _logprobs(self, tokens_and_offsets: list[tuple[Token, int]]) -> Json:
         return completion_logprobs(tokens_and_offsets, self._body.logprobs, self._model)
+
+
+def _generation_parameters(body: CompletionBody, model: ServedModel) -> GenerationParameters:
+    source = body.grammar_source()
+    return replace(
+        body.shared_parameters(),
+        max_new_tokens=body.max_tokens,
+        grammar=None if source is None else model.grammars.for_text(source),
+        logprobs=body.logprobs,
+    )
+
+
+def _choice_decoders(
+    model: ServedModel, prompt: str | list[int], parameters: GenerationParameters, n: int
+) -> list[ReplyDecoder]:
+    """Returns a decoder, with its request, for each of the `n` choices of one prompt."""
+    prompt_ids = model.encode(prompt)
+    requests = [model.request(prompt_ids, replace(parameters, choice=choice)) for choice in range(n)]
+    return [ReplyDecoder(request, model.tokenizer.decode, parameters.stop) for request in requests]

@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any
 
@@ -30,7 +29,7 @@ from optimum_tpu.server.settings import Settings
 from optimum_tpu.text.chat.decoder import ChatDecoder
 from optimum_tpu.text.parameters import GenerationParameters
 from optimum_tpu.text.schemas import GrammarSource, Json
-from optimum_tpu.text.stream import Decode, Piece, ReplyDecoder
+from optimum_tpu.text.stream import Piece, ReplyDecoder
 
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 300_000  # over all of a request's sequences: one of them can bias a whole vocabulary
@@ -119,14 +118,6 @@ class OpenAIBody(Body):
             seed=self.seed,
             fill_context=True,
         )
-
-
-def choice_decoders(
-    model: ServedModel, prompt: Sequence[int], parameters: GenerationParameters, n: int, decode: Decode
-) -> list[ReplyDecoder]:
-    """Returns a request and its decoder for each of the `n` choices of one prompt."""
-    requests = [model.request(prompt, replace(parameters, choice=choice)) for choice in range(n)]
-    return [ReplyDecoder(request, decode, parameters.stop) for request in requests]
 
 
 def finish_reason(piece: Piece) -> str | None:

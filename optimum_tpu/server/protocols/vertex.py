@@ -10,7 +10,8 @@ from optimum_tpu.errors import InvalidInputError
 from optimum_tpu.server.model import ServedModel
 from optimum_tpu.server.protocols.any_body import AnyBody
 from optimum_tpu.server.protocols.base import Body
-from optimum_tpu.server.protocols.chat import ChatBody, ChatExchange
+from optimum_tpu.server.protocols.chat import ChatExchange
+from optimum_tpu.server.protocols.chat_body import ChatBody
 from optimum_tpu.server.protocols.completions import CompletionBody
 from optimum_tpu.server.protocols.tgi import GenerateExchange
 from optimum_tpu.text.schemas import Json

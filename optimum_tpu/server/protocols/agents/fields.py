@@ -12,8 +12,6 @@ MAX_PARTS = 16_384  # of a history: its messages, items, blocks and parts togeth
 _NESTING_FIELDS = ("content", "output", "summary")
 _NESTING_DEPTH = 3  # a message, its blocks, and the parts of a tool's result
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-
 
 class Part(Body):
     """A part of a history. Clients send a reply back with fields of their own, so those are let through."""

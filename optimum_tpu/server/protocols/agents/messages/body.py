@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from optimum_tpu.server.protocols.agents.fields import Texts, ToolName, by_type, check_part_count
+from optimum_tpu.server.protocols.agents.fields import Texts, by_type, check_part_count
 from optimum_tpu.server.protocols.agents.history import join_turns
 from optimum_tpu.server.protocols.agents.messages.content import InputMessage
-from optimum_tpu.server.protocols.base import Body, ModelName, Positive, Stops, TopK, refused_if_set
+from optimum_tpu.server.protocols.base import Body, ModelName, Positive, Stops, ToolName, TopK, refused_if_set
 from optimum_tpu.server.settings import MAX_MESSAGES, MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Conversation, Message, Tool, ToolChoice, paragraphs
 from optimum_tpu.text.parameters import GenerationParameters

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from optimum_tpu.server.protocols.agents.fields import ToolName, by_type
-from optimum_tpu.server.protocols.base import Body
+from optimum_tpu.server.protocols.agents.fields import by_type
+from optimum_tpu.server.protocols.base import Body, ToolName
 from optimum_tpu.server.settings import MAX_TOOLS
 from optimum_tpu.text.chat.conversation import Tool, ToolError, paragraphs
 from optimum_tpu.text.schemas import NO_ARGUMENTS, Json
