@@ -1,1 +1,1 @@
-"""The HTTP server: text-generation-inference's routes and OpenAI's, translated onto one request path."""
+"""The HTTP server: the routes of text-generation-inference, OpenAI and Anthropic, on one request path."""

@@ -9,7 +9,7 @@ _DRAINING_SECONDS = 2  # in place of `--client-timeout`, once the server has bee
 
 
 class Connection(H11Protocol):
-    """It is closed once its client has taken nothing of a waiting reply for `client_timeout` seconds."""
+    """A connection that closes once its client has taken nothing of a waiting reply for `client_timeout` seconds."""
 
     def __init__(self, *arguments: Any, client_timeout: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

@@ -7,7 +7,7 @@ from typing import Any
 # All ASCII, because some clients take U+2028 and its like for the end of a line.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 encode = _ENCODER.encode
-BLANK = "\0"
+BLANK = "\0"  # marks the place of a value in a `template`
 
 
 def encode_gradually(content: Any) -> str:

@@ -23,7 +23,7 @@ class StreamedExchange(Exchange, Protocol):
 
 
 class TypedEventExchange(Exchange, Protocol):
-    """One whose stream names each event by its `type`, and has events of its own for a failure."""
+    """An exchange whose stream names each event by its `type`, and has events of its own for a failure."""
 
     def events(self, piece: Piece) -> list[Json]:
         """Returns the events that a stream sends for this piece."""

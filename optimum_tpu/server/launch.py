@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Server(Protocol):
-    """It listens from the moment that it is made, and answers 503 until it is opened."""
+    """A server in one process or several. It listens once it is made, and answers 503 until it is opened."""
 
     url: str
 
@@ -38,7 +38,7 @@ class Server(Protocol):
         """Says which model is coming, so that its grammars and templates can be prepared while it compiles."""
 
     def open(self, model: TextModel) -> None:
-        """Returns once requests are taken."""
+        """Starts to serve the model, and returns once requests are taken."""
 
     def stop(self, cause: int = signal.SIGTERM, frame: FrameType | None = None) -> None:
         """Has `run` return, once the requests under way have ended. It can be a signal's handler."""
@@ -115,7 +115,7 @@ def _load(model_id: str, options: LoadOptions, chat_template: str | None = None)
 
 def _warm_up(model: TextModel, info: ModelInfo) -> None:
     model.loaded.warm_up()
-    if not isinstance(info.embedding, str):
+    if info.can_embed:
         with suppress(NoSuchVariantError):  # a request for embeddings gets it too
             model.engine.warm_up_hidden_states()
 

@@ -20,7 +20,7 @@ _TGI_COUNTER = re.compile(rb"\b(tgi_\w+)_total\b")
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds. The first three follow one another."""
+    """How long a request took, in seconds. The first three phases follow one another."""
 
     validation: float
     queue: float
@@ -35,7 +35,7 @@ class Timings:
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of one sequence, in tokens."""
+    """The lengths of one sequence, in tokens."""
 
     prompt: int
     max_new_tokens: int
@@ -62,6 +62,8 @@ RequestEvent = Arrived | Failed | Succeeded
 
 
 class Metrics:
+    """The counters and histograms of the whole server."""
+
     def __init__(self) -> None:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -54,9 +54,13 @@ class ModelInfo:
             embedding=_embedding_of(model),
         )
 
+    @property
+    def can_embed(self) -> bool:
+        return isinstance(self.embedding, EmbeddingRecipe)
+
 
 def _embedding_of(model: TextModel) -> EmbeddingRecipe | str:
-    """A model whose recipe cannot be read or followed can still generate."""
+    """Returns the model's recipe for embeddings, or why it has none. Such a model can still generate."""
     try:
         return model.embedding_recipe
     except OptimumTPUError as error:
@@ -64,6 +68,8 @@ def _embedding_of(model: TextModel) -> EmbeddingRecipe | str:
 
 
 class ServedModel(RequestMaker):
+    """Makes requests within the server's limits, for the base model or for one of its adapters."""
+
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
         super().__init__(info.tokenizer, info.limits, info.generation_config, settings.allow_special_tokens)
         self.info = info

@@ -41,6 +41,9 @@ def _check_parts(text: str, scale: float) -> None:
         )
 
 
+# These three change no value. Each call of one gives other threads a chance at the interpreter lock.
+
+
 def _integer(digits: str) -> int:
     return int(digits)
 

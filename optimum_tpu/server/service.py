@@ -43,6 +43,8 @@ def shutdown_error() -> ApiError:
 
 
 class Service:
+    """Admits the requests of one HTTP process, and sees each through to its end."""
+
     def __init__(self, settings: Settings, hub: Hub, places: Places) -> None:
         self.settings = settings
         self.hub = hub
@@ -52,7 +54,7 @@ class Service:
         # Large bodies have workers of their own, so that a small request never waits behind them.
         self._large_body_workers = ThreadPoolExecutor(ceil_div(settings.validation_workers, 2), "optimum-tpu worker")
         self._has_given_up = False
-        # The server gives each request a task. Its value is None until the request reaches the engine.
+        # By the task that the HTTP server gives each request. A value is None until the request reaches the engine.
         self._admitted: dict[asyncio.Task, InflightRequest | None] = {}
 
     def open(self, model: ServedModel) -> None:

@@ -13,7 +13,10 @@ MAX_STOP_CHARACTERS = 256
 
 
 def default_http_processes() -> int:
-    """Returns one for every four cores, up to four. On fewer than eight they would only take turns with the engine."""
+    """Returns how many front ends to start: one for every four cores, up to four.
+
+    On fewer than eight cores they would only take turns with the engine.
+    """
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
     return min(4, cores // 4) if cores >= 8 else 0
 

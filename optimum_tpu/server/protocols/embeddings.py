@@ -36,6 +36,8 @@ class _StatesDecoder(ReplyDecoder):
 
 
 class EmbeddingsExchange:
+    """A request to `/v1/embeddings`."""
+
     def __init__(self, body: EmbeddingsBody, model: ServedModel) -> None:
         model = model.named(body.model)
         inputs = each_prompt(body.input)
@@ -51,7 +53,10 @@ class EmbeddingsExchange:
 
     def reply(self, outputs: list[list[Piece]]) -> Json:
         vectors = (self._embedder.embedding(x.request, x.pooled) for x in self._states)
-        data = [{"object": "embedding", "index": i, "embedding": self._spelled(x)} for i, x in enumerate(vectors)]
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._spelled(vector)}
+            for index, vector in enumerate(vectors)
+        ]
         tokens = sum(len(decoder.request.prompt) for decoder in self.decoders)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self._name, "usage": usage}

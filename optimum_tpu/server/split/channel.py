@@ -23,7 +23,7 @@ class Channel(Generic[Sent, Received]):
         return cls(*await asyncio.open_connection(sock=connection))
 
     def send(self, message: Sent) -> None:
-        """Never waits. All that is sent in one turn of the event loop takes one write."""
+        """Queues a message, and never waits. All that is sent in one turn of the event loop takes one write."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)

@@ -47,13 +47,13 @@ async def _run(connection: socket.socket, listener: socket.socket, places: Share
             logger.error("The engine's process has ended, so the server stops")
         except Exception:
             logger.exception("A front end failed")
-        hub.lose()
+        hub.note_engine_exit()
         server.should_exit = True
 
     following = asyncio.create_task(follow_the_engine())
     await server.serve([listener])
     following.cancel()
-    return int(hub.is_lost)
+    return int(hub.engine_has_exited)
 
 
 async def _take_messages(

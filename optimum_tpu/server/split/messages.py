@@ -21,6 +21,8 @@ class Open:
 
 @dataclass(frozen=True)
 class News:
+    """The engine's updates for a front end, and its health. It is sent even without updates, as a heartbeat."""
+
     updates: list[tuple[int, Update]]  # each with its sequence's number
     failing: bool
     stalled_seconds: float
@@ -49,7 +51,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class RenderMetrics:
-    """The answers, `MetricsText`, come in the same order."""
+    """Asks for the metrics. The answers, `MetricsText`, come in the order of asking."""
 
 
 ToFrontEnd = Settings | Announce | Open | News | MetricsText  # the settings come first

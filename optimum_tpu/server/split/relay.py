@@ -71,7 +71,8 @@ class Relay:
         try:
             handles = self._hub.submit(requests, partial(self._pass_on, numbers))
         except (DeviceError, InvalidInputError) as error:
-            return self._fail(numbers, error)
+            self._fail(numbers, error)
+            return
         for number, handle in zip(numbers, handles):
             if number in self._handles:
                 self._handles[number] = handle
@@ -79,7 +80,8 @@ class Relay:
                 self._hub.cancel([handle])
 
     def _cancel(self, numbers: list[int]) -> None:
-        self._hub.cancel([handle for number in numbers if (handle := self._handles.pop(number, None))])
+        handles = [self._handles.pop(number, None) for number in numbers]
+        self._hub.cancel([handle for handle in handles if handle])
 
     def _fail(self, numbers: range, error: Exception) -> None:
         for index in range(len(numbers)):

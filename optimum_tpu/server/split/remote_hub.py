@@ -17,7 +17,7 @@ _ENGINE_IS_GONE = "the engine's process has ended"
 class RemoteHub:
     def __init__(self, channel: Channel) -> None:
         self.failing = False
-        self.is_lost = False
+        self.engine_has_exited = False
         self._channel = channel
         self._submitted = 0
         self._listeners: dict[int, tuple[Listener, int]] = {}  # of each sequence under way, with its index
@@ -27,11 +27,11 @@ class RemoteHub:
 
     @property
     def stalled_seconds(self) -> float:
-        """A process that has fallen silent counts as stalled too."""
+        """How long the engine has been in its current step, or its process has been silent."""
         return self._stalled_seconds + max(0, time.monotonic() - self._last_news - HEARTBEAT_SECONDS)
 
     def submit(self, requests: list[Request], listener: Listener) -> range:
-        if self.is_lost:
+        if self.engine_has_exited:
             raise DeviceError(_ENGINE_IS_GONE)
         numbers = range(self._submitted, self._submitted + len(requests))
         self._submitted = numbers.stop
@@ -50,9 +50,10 @@ class RemoteHub:
         self._channel.send(event)
 
     async def render_metrics(self) -> bytes:
-        if self.is_lost:
+        if self.engine_has_exited:
             return b""
-        self._awaited_metrics.append(answer := asyncio.get_running_loop().create_future())
+        answer = asyncio.get_running_loop().create_future()
+        self._awaited_metrics.append(answer)
         self._channel.send(RenderMetrics())
         return await asyncio.shield(answer)  # a client that hangs up must not cancel what is yet to be answered
 
@@ -61,16 +62,19 @@ class RemoteHub:
         self._stalled_seconds = news.stalled_seconds
         self._last_news = time.monotonic()
         for number, update in news.updates:
-            if number in self._listeners:
-                listener, _ = self._listeners.pop(number) if update.finish else self._listeners[number]
-                listener(update)
+            if number not in self._listeners:  # it was cancelled
+                continue
+            listener, _ = self._listeners[number]
+            if update.finish:
+                del self._listeners[number]
+            listener(update)
 
     def take_metrics(self, answer: MetricsText) -> None:
         self._awaited_metrics.popleft().set_result(answer.text)
 
-    def lose(self) -> None:
+    def note_engine_exit(self) -> None:
         """Fails all that is under way, since the engine's process has ended."""
-        self.is_lost = True
+        self.engine_has_exited = True
         error = DeviceError(_ENGINE_IS_GONE)
         updates = [
             (number, Update(index, finish="error", error=error)) for number, (_, index) in self._listeners.items()

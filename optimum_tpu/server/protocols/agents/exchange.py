@@ -12,7 +12,10 @@ from optimum_tpu.text.stream import ReplyDecoder
 
 
 class AgentExchange:
-    """Its reply ends with the context at the latest: agents ask for one large number of tokens on every turn."""
+    """A request for one reply to a conversation.
+
+    The reply ends with the context at the latest, since agents ask for one large number of tokens on every turn.
+    """
 
     def __init__(
         self,

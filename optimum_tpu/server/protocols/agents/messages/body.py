@@ -88,7 +88,7 @@ class ContextManagement(Body):
 
 
 class CountTokensBody(Body):
-    """All that makes the prompt."""
+    """The fields that make the prompt, which are all that `/v1/messages/count_tokens` takes."""
 
     model: ModelName = None
     system: Annotated[Texts, BeforeValidator(check_part_count)] = Field(default_factory=list)

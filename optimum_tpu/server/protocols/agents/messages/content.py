@@ -22,7 +22,7 @@ class TextBlock(Part):
 
 
 class ThinkingBlock(Part):
-    """Thinking that another server encrypted cannot be read, and counts as none."""
+    """An earlier turn's thinking. If another server encrypted it, it counts as none."""
 
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""

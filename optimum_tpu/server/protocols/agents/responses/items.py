@@ -19,7 +19,7 @@ class MessageItem(Part):
 
 
 class ReasoningItem(Part):
-    """Reasoning that another server encrypted cannot be read, so its summary stands for it."""
+    """An earlier turn's reasoning. If another server encrypted it, its summary stands for it."""
 
     type: Literal["reasoning"]
     content: Texts = Field(default_factory=list)

@@ -129,7 +129,7 @@ class _FunctionCall(_Call):
 
 
 class _CustomCall(_Call):
-    """It is sent only when it is whole: it has no status, and half of a free text looks like all of it."""
+    """A call with free text. It is sent only when whole: it has no status, and half a text looks like all of it."""
 
     id_prefix = "ctc"
 
