@@ -1,4 +1,4 @@
-"""Starts the front ends, relays between them and the engine, and stops them all when one of them ends."""
+"""Starts the front ends, serves their requests with the engine, and stops them all when one of them ends."""
 
 import asyncio
 import logging
@@ -20,9 +20,9 @@ from optimum_tpu.server.model import ModelInfo
 from optimum_tpu.server.settings import Settings
 from optimum_tpu.server.split import front_end
 from optimum_tpu.server.split.channel import Channel
+from optimum_tpu.server.split.handler import FrontEndHandler
 from optimum_tpu.server.split.messages import HEARTBEAT_SECONDS, Announce, Open, ToEngine, ToFrontEnd
 from optimum_tpu.server.split.places import SharedPlaces
-from optimum_tpu.server.split.relay import Relay
 from optimum_tpu.text.grammar import Grammar, GrammarCompiler, GrammarDefinition
 from optimum_tpu.text.model import TextModel
 
@@ -103,9 +103,9 @@ class SplitServer:
         """Serves a front end for as long as it lives."""
         channel = await Channel[ToFrontEnd, ToEngine].over(front.connection)
         channel.send(self._settings)
-        relay = Relay(channel, self._hub, self._compile_grammar)
-        informing = asyncio.create_task(self._keep_informed(relay))
-        await relay.run(front.opened)
+        handler = FrontEndHandler(channel, self._hub, self._compile_grammar)
+        informing = asyncio.create_task(self._keep_informed(handler))
+        await handler.run(front.opened)
         informing.cancel()
         status = await asyncio.to_thread(front.process.wait)
         if not self._is_stopping:
@@ -115,15 +115,15 @@ class SplitServer:
             self.stop()
         front.opened.set()
 
-    async def _keep_informed(self, relay: Relay) -> None:
+    async def _keep_informed(self, handler: FrontEndHandler) -> None:
         for message in (self._announcement, self._opening):
             content = await asyncio.shield(asyncio.wrap_future(message))
-            relay.send_news()  # so that the wait is not taken for a stall
-            relay.channel.send(content)
+            handler.send_news()  # so that the wait is not taken for a stall
+            handler.channel.send(content)
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._hub.probe()
-            relay.send_news()
+            handler.send_news()
 
     def _compile_grammar(self, definition: GrammarDefinition) -> Grammar:
         assert self._grammars

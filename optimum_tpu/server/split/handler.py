@@ -15,7 +15,9 @@ from optimum_tpu.server.split.messages import Cancel, MetricsText, News, Opened,
 from optimum_tpu.text.grammar import Grammar, GrammarDefinition
 
 
-class Relay:
+class FrontEndHandler:
+    """Handles the messages of one front end."""
+
     def __init__(
         self, channel: Channel[Any, ToEngine], hub: LocalHub, compile_grammar: Callable[[GrammarDefinition], Grammar]
     ) -> None:
@@ -31,7 +33,7 @@ class Relay:
         async for message in self.channel.messages():
             match message:
                 case Submit(numbers, requests):
-                    self._take(numbers, requests)
+                    self._accept(numbers, requests)
                 case Cancel(numbers):
                     self._cancel(numbers)
                 case RenderMetrics():
@@ -47,7 +49,7 @@ class Relay:
         self.channel.send(News(self._updates, self._hub.failing, self._hub.stalled_seconds))
         self._updates = []
 
-    def _take(self, numbers: range, requests: list[Request]) -> None:
+    def _accept(self, numbers: range, requests: list[Request]) -> None:
         self._handles |= dict.fromkeys(numbers)
         if any(request.constraint for request in requests):
             task = asyncio.create_task(self._submit_with_grammars(numbers, requests))
@@ -69,7 +71,7 @@ class Relay:
 
     def _submit(self, numbers: range, requests: list[Request]) -> None:
         try:
-            handles = self._hub.submit(requests, partial(self._pass_on, numbers))
+            handles = self._hub.submit(requests, partial(self._queue_update, numbers))
         except (DeviceError, InvalidInputError) as error:
             self._fail(numbers, error)
             return
@@ -85,9 +87,9 @@ class Relay:
 
     def _fail(self, numbers: range, error: Exception) -> None:
         for index in range(len(numbers)):
-            self._pass_on(numbers, Update(index, finish="error", error=error))
+            self._queue_update(numbers, Update(index, finish="error", error=error))
 
-    def _pass_on(self, numbers: range, update: Update) -> None:
+    def _queue_update(self, numbers: range, update: Update) -> None:
         number = numbers[update.index]
         if update.finish:
             self._handles.pop(number, None)
