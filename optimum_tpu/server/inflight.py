@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 
 from optimum_tpu.engine.request import Update
 from optimum_tpu.errors import DeviceError
+from optimum_tpu.server.engine_client import EngineClient
 from optimum_tpu.server.errors import ApiError
-from optimum_tpu.server.hub import Hub
 from optimum_tpu.server.metrics import Lengths, Timings
 from optimum_tpu.text.stream import Piece, ReplyDecoder
 
@@ -26,13 +26,13 @@ class InflightRequest:
     def __init__(
         self,
         decoders: list[ReplyDecoder],
-        hub: Hub,
+        engine_client: EngineClient,
         arrival_time: float,
         on_end: Callable[["InflightRequest"], None],
     ) -> None:
         self.decoders = decoders
         self.error: ApiError | None = None
-        self._hub = hub
+        self._engine_client = engine_client
         self._on_end = on_end
         self._unfinished = len(decoders)
         self._pieces: deque[Piece] = deque()  # those that nobody has read yet
@@ -45,7 +45,7 @@ class InflightRequest:
         self._first_token_time = 0.0
         self._last_token_time = 0.0
         self._queued_seconds = 0.0
-        self._handles = hub.submit([decoder.request for decoder in decoders], self._receive)
+        self._handles = engine_client.submit([decoder.request for decoder in decoders], self._receive)
 
     @property
     def prompt_tokens(self) -> int:
@@ -103,7 +103,7 @@ class InflightRequest:
         if self._unfinished:
             self.error = error
             self._unfinished = 0
-            self._hub.cancel(self._handles)
+            self._engine_client.cancel(self._handles)
             self._end()
 
     def _receive(self, update: Update) -> None:
@@ -135,7 +135,7 @@ class InflightRequest:
         if self._is_streamed:
             self._changed.set()
         if pieces[-1].finish_reason:
-            self._hub.cancel([self._handles[pieces[-1].index]])  # after a stop string, it would run on
+            self._engine_client.cancel([self._handles[pieces[-1].index]])  # after a stop string, it would run on
             self._unfinished -= 1
             if not self._unfinished:
                 self._end()

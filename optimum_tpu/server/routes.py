@@ -149,7 +149,7 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     """In Prometheus' text format."""
-    return Response(await service_of(request).hub.render_metrics(), media_type="text/plain; version=0.0.4")
+    return Response(await service_of(request).engine_client.render_metrics(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/info")

@@ -13,9 +13,9 @@ from starlette.requests import Request
 
 from optimum_tpu.arithmetic import ceil_div
 from optimum_tpu.errors import OptimumTPUError
+from optimum_tpu.server.engine_client import EngineClient
 from optimum_tpu.server.errors import ApiError
 from optimum_tpu.server.exchange import Exchange
-from optimum_tpu.server.hub import Hub
 from optimum_tpu.server.inflight import InflightRequest
 from optimum_tpu.server.metrics import Arrived, Failed, Succeeded
 from optimum_tpu.server.model import ServedModel
@@ -45,9 +45,9 @@ def shutdown_error() -> ApiError:
 class Service:
     """Admits the requests of one HTTP process, and sees each through to its end."""
 
-    def __init__(self, settings: Settings, hub: Hub, places: Places) -> None:
+    def __init__(self, settings: Settings, engine_client: EngineClient, places: Places) -> None:
         self.settings = settings
-        self.hub = hub
+        self.engine_client = engine_client
         self._places = places
         self._model: ServedModel | None = None
         self._workers = ThreadPoolExecutor(settings.validation_workers, "optimum-tpu worker")
@@ -65,7 +65,7 @@ class Service:
         """Returns the model. Raises while it loads, and when the engine has stalled."""
         if self._model is None:
             raise ApiError("healthcheck", "unhealthy: the model is still loading and compiling")
-        seconds = self.hub.stalled_seconds
+        seconds = self.engine_client.stalled_seconds
         if seconds > self.settings.stall_timeout:
             raise ApiError("healthcheck", f"unhealthy: the engine has been in one step for {seconds:.0f} s")
         return self._model
@@ -73,7 +73,7 @@ class Service:
     def check_health(self) -> None:
         """Raises unless the model is usable, and when the engine has failed."""
         self.usable_model()
-        if self.hub.failing:
+        if self.engine_client.failing:
             raise ApiError("healthcheck", "unhealthy: the engine's last step failed")
 
     async def run_in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -108,7 +108,7 @@ class Service:
     async def start(self, prepare: Callable[[ServedModel], ExchangeT]) -> tuple[ExchangeT, InflightRequest]:
         """Admits a request, calls `prepare` on a worker thread, and submits the sequences that come of it."""
         arrival_time = time.monotonic()
-        self.hub.record(Arrived())
+        self.engine_client.record(Arrived())
         try:
             model = self.usable_model()
             task = self.admit()
@@ -116,7 +116,7 @@ class Service:
             if self._has_given_up:
                 raise shutdown_error()
             on_end = partial(self._on_request_end, task)
-            inflight = InflightRequest(exchange.decoders, self.hub, arrival_time, on_end)
+            inflight = InflightRequest(exchange.decoders, self.engine_client, arrival_time, on_end)
         except asyncio.CancelledError:
             self._record_failure("dropped")
             raise
@@ -129,7 +129,7 @@ class Service:
 
     def record_refusal(self, error: ApiError) -> None:
         """Counts a request for generation that was refused before it reached `start`."""
-        self.hub.record(Arrived())
+        self.engine_client.record(Arrived())
         self._record_failure(error.kind)
 
     async def watchdog(self) -> None:
@@ -138,7 +138,7 @@ class Service:
             await asyncio.sleep(_WATCHDOG_SECONDS)
             try:
                 self.usable_model()
-                self.hub.probe()
+                self.engine_client.probe()
             except ApiError as error:
                 self._fail_all(ApiError.during_generation(error))
 
@@ -167,13 +167,13 @@ class Service:
         if inflight.error:
             self._record_failure("dropped" if task.done() else inflight.error.kind)
             return
-        self.hub.record(Succeeded(inflight.timings, inflight.lengths))
+        self.engine_client.record(Succeeded(inflight.timings, inflight.lengths))
         seconds = inflight.timings.total
         logger.info("Served %d + %d tokens in %.3f s", inflight.prompt_tokens, inflight.generated_tokens, seconds)
 
     def _record_failure(self, kind: str) -> None:
         """Counts a failure and logs its kind. Its message is not logged, since it may quote the request."""
-        self.hub.record(Failed(kind))
+        self.engine_client.record(Failed(kind))
         logger.info("A request failed: %s", kind)
 
 

@@ -4,7 +4,7 @@ import signal
 import threading
 from types import FrameType
 
-from optimum_tpu.server.hub import LocalHub
+from optimum_tpu.server.engine_client import LocalEngineClient
 from optimum_tpu.server.listening import http_server, listen, url_of
 from optimum_tpu.server.model import ModelInfo, ServedModel
 from optimum_tpu.server.service import Service
@@ -16,8 +16,8 @@ class SingleServer:
     def __init__(self, settings: Settings) -> None:
         (self._listener,) = listen(settings)
         self.url = url_of(self._listener, settings)
-        self._hub = LocalHub()
-        self._service = Service(settings, self._hub, threading.Semaphore(settings.max_concurrent_requests))
+        self._engine_client = LocalEngineClient()
+        self._service = Service(settings, self._engine_client, threading.Semaphore(settings.max_concurrent_requests))
         self._http = http_server(self._service)
 
     def run(self) -> int:
@@ -28,7 +28,7 @@ class SingleServer:
         self._model = ServedModel(info, self._service.settings)
 
     def open(self, model: TextModel) -> None:
-        self._hub.open(model.engine)
+        self._engine_client.open(model.engine)
         self._service.open(self._model)
 
     def stop(self, cause: int = signal.SIGTERM, frame: FrameType | None = None) -> None:

@@ -90,7 +90,7 @@ def test_a_browser_can_read_every_x_header(serve):
 
 
 def test_a_backlog_is_written_a_little_at_a_time():
-    class Hub:
+    class EngineClient:
         def submit(self, requests, listener):
             self.listener = listener
             return requests
@@ -99,9 +99,9 @@ def test_a_backlog_is_written_a_little_at_a_time():
             pass
 
     async def read():
-        hub, decoder = Hub(), ReplyDecoder(Request([1], 1000), lambda tokens: "a" * len(tokens))
-        request, events = inflight.InflightRequest([decoder], hub, 0, lambda _: None), []
-        hub.listener(Update(0, [1] * 1000, finish="length"))
+        engine, decoder = EngineClient(), ReplyDecoder(Request([1], 1000), lambda tokens: "a" * len(tokens))
+        request, events = inflight.InflightRequest([decoder], engine, 0, lambda _: None), []
+        engine.listener(Update(0, [1] * 1000, finish="length"))
         async for pieces in request.stream():
             events.append(len(pieces))
             asyncio.get_running_loop().call_soon(events.append, "another stream's turn")

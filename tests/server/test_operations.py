@@ -10,7 +10,7 @@ import pytest
 from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.server import inflight
 from optimum_tpu.server.app import create_app
-from optimum_tpu.server.hub import LocalHub
+from optimum_tpu.server.engine_client import LocalEngineClient
 from optimum_tpu.server.launch import in_background
 from optimum_tpu.server.model import ModelInfo, ServedModel
 from optimum_tpu.server.service import Service
@@ -91,8 +91,8 @@ def test_a_stop_string_ends_the_engines_work(client, loaded, say, steps):
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(loaded, steps, monkeypatch):
     """It calls the application as uvicorn does, since a socket would first take megabytes."""
     monkeypatch.setattr(inflight, "BACKLOG", 3 * MAX_REPEATS)
-    service = Service(Settings(), LocalHub(), threading.Semaphore(2))
-    service.hub.open(loaded.engine)
+    service = Service(Settings(), LocalEngineClient(), threading.Semaphore(2))
+    service.engine_client.open(loaded.engine)
     service.open(ServedModel(ModelInfo.of(TextModel(loaded, Tokenizer(byte_tokenizer())), "tiny"), service.settings))
 
     async def post(body, reading):

@@ -18,7 +18,7 @@ from optimum_tpu.server.settings import Settings
 from optimum_tpu.server.split.channel import Channel
 from optimum_tpu.server.split.messages import Announce, MetricsText, News, Open, Opened, ToEngine, ToFrontEnd
 from optimum_tpu.server.split.places import SharedPlaces
-from optimum_tpu.server.split.remote_hub import RemoteHub
+from optimum_tpu.server.split.remote_engine_client import RemoteEngineClient
 
 logger = logging.getLogger(__name__)
 
@@ -36,35 +36,35 @@ async def _run(connection: socket.socket, listener: socket.socket, places: Share
     if not isinstance(settings, Settings):
         return 1
     logs.configure(settings.log_level, settings.json_output)
-    hub = RemoteHub(channel)
-    service = Service(settings, hub, places)
+    engine_client = RemoteEngineClient(channel)
+    service = Service(settings, engine_client, places)
     server = http_server(service)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises the signal again once it has drained
 
     async def follow_the_engine() -> None:
         try:
-            await _take_messages(messages, channel, hub, service)
+            await _take_messages(messages, channel, engine_client, service)
             logger.error("The engine's process has ended, so the server stops")
         except Exception:
             logger.exception("A front end failed")
-        hub.note_engine_exit()
+        engine_client.note_engine_exit()
         server.should_exit = True
 
     following = asyncio.create_task(follow_the_engine())
     await server.serve([listener])
     following.cancel()
-    return int(hub.engine_has_exited)
+    return int(engine_client.engine_has_exited)
 
 
 async def _take_messages(
-    messages: AsyncIterator[ToFrontEnd], channel: Channel, hub: RemoteHub, service: Service
+    messages: AsyncIterator[ToFrontEnd], channel: Channel, engine_client: RemoteEngineClient, service: Service
 ) -> None:
     async for message in messages:
         match message:
             case News():
-                hub.take_news(message)
+                engine_client.take_news(message)
             case MetricsText():
-                hub.take_metrics(message)
+                engine_client.take_metrics(message)
             case Announce(pickled_info):
                 model = await asyncio.to_thread(_prepare, pickled_info, service.settings)
             case Open():

@@ -1,4 +1,4 @@
-"""In the engine's process: does for one front end what it asks of the hub, and sends it its updates."""
+"""In the engine's process: does for one front end what it asks of the engine, and sends it its updates."""
 
 import asyncio
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 from optimum_tpu.engine.request import Request, Update
 from optimum_tpu.errors import DeviceError, InvalidInputError
-from optimum_tpu.server.hub import LocalHub
+from optimum_tpu.server.engine_client import LocalEngineClient
 from optimum_tpu.server.split.channel import Channel
 from optimum_tpu.server.split.messages import Cancel, MetricsText, News, Opened, RenderMetrics, Submit, ToEngine
 from optimum_tpu.text.grammar import Grammar, GrammarDefinition
@@ -19,10 +19,13 @@ class FrontEndHandler:
     """Handles the messages of one front end."""
 
     def __init__(
-        self, channel: Channel[Any, ToEngine], hub: LocalHub, compile_grammar: Callable[[GrammarDefinition], Grammar]
+        self,
+        channel: Channel[Any, ToEngine],
+        engine_client: LocalEngineClient,
+        compile_grammar: Callable[[GrammarDefinition], Grammar],
     ) -> None:
         self.channel = channel
-        self._hub = hub
+        self._engine_client = engine_client
         self._compile_grammar = compile_grammar
         self._handles: dict[int, Any] = {}  # of each sequence under way; None while its grammar compiles
         self._updates: list[tuple[int, Update]] = []
@@ -37,16 +40,16 @@ class FrontEndHandler:
                 case Cancel(numbers):
                     self._cancel(numbers)
                 case RenderMetrics():
-                    self.channel.send(MetricsText(await self._hub.render_metrics()))
+                    self.channel.send(MetricsText(await self._engine_client.render_metrics()))
                 case Opened():
                     opened.set()
                 case event:
-                    self._hub.record(event)
+                    self._engine_client.record(event)
         self._cancel(list(self._handles))
         self.channel.close()
 
     def send_news(self) -> None:
-        self.channel.send(News(self._updates, self._hub.failing, self._hub.stalled_seconds))
+        self.channel.send(News(self._updates, self._engine_client.failing, self._engine_client.stalled_seconds))
         self._updates = []
 
     def _accept(self, numbers: range, requests: list[Request]) -> None:
@@ -71,7 +74,7 @@ class FrontEndHandler:
 
     def _submit(self, numbers: range, requests: list[Request]) -> None:
         try:
-            handles = self._hub.submit(requests, partial(self._queue_update, numbers))
+            handles = self._engine_client.submit(requests, partial(self._queue_update, numbers))
         except (DeviceError, InvalidInputError) as error:
             self._fail(numbers, error)
             return
@@ -79,11 +82,11 @@ class FrontEndHandler:
             if number in self._handles:
                 self._handles[number] = handle
             else:  # it was cancelled while its grammar compiled
-                self._hub.cancel([handle])
+                self._engine_client.cancel([handle])
 
     def _cancel(self, numbers: list[int]) -> None:
         handles = [self._handles.pop(number, None) for number in numbers]
-        self._hub.cancel([handle for handle in handles if handle])
+        self._engine_client.cancel([handle for handle in handles if handle])
 
     def _fail(self, numbers: range, error: Exception) -> None:
         for index in range(len(numbers)):

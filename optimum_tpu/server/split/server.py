@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 from optimum_tpu.errors import DeviceError, UnsupportedError, first_line
-from optimum_tpu.server.hub import LocalHub
+from optimum_tpu.server.engine_client import LocalEngineClient
 from optimum_tpu.server.listening import listen, url_of
 from optimum_tpu.server.model import ModelInfo
 from optimum_tpu.server.settings import Settings
@@ -57,7 +57,7 @@ class SplitServer:
         listeners = listen(settings, settings.http_processes)
         self.url = url_of(listeners[0], settings)
         self._settings = settings
-        self._hub = LocalHub()
+        self._engine_client = LocalEngineClient()
         self._grammars: GrammarCompiler | None = None
         self._announcement: Future[Announce] = Future()
         self._opening: Future[Open] = Future()
@@ -82,7 +82,7 @@ class SplitServer:
 
     def open(self, model: TextModel) -> None:
         self._grammars = model.grammars
-        self._hub.open(model.engine)
+        self._engine_client.open(model.engine)
         self._opening.set_result(Open())
         for front in self._front_ends:
             front.opened.wait()
@@ -103,7 +103,7 @@ class SplitServer:
         """Serves a front end for as long as it lives."""
         channel = await Channel[ToFrontEnd, ToEngine].over(front.connection)
         channel.send(self._settings)
-        handler = FrontEndHandler(channel, self._hub, self._compile_grammar)
+        handler = FrontEndHandler(channel, self._engine_client, self._compile_grammar)
         informing = asyncio.create_task(self._keep_informed(handler))
         await handler.run(front.opened)
         informing.cancel()
@@ -122,7 +122,7 @@ class SplitServer:
             handler.channel.send(content)
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._hub.probe()
+            self._engine_client.probe()
             handler.send_news()
 
     def _compile_grammar(self, definition: GrammarDefinition) -> Grammar:

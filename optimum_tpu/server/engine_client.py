@@ -17,8 +17,8 @@ from optimum_tpu.text.stream import REQUEST_ERRORS
 logger = logging.getLogger(__name__)
 
 
-class Hub(Protocol):
-    """It is called on one event loop, and calls listeners there."""
+class EngineClient(Protocol):
+    """The way from an HTTP process to the engine. It is called on one event loop, and calls listeners there."""
 
     @property
     def failing(self) -> bool:
@@ -41,8 +41,8 @@ class Hub(Protocol):
     async def render_metrics(self) -> bytes: ...
 
 
-class LocalHub:
-    """The hub in the engine's own process. Updates cross from the engine's thread to the event loop once a step."""
+class LocalEngineClient:
+    """The client in the engine's own process. Updates cross from the engine's thread to the event loop once a step."""
 
     def __init__(self) -> None:
         self.failing = False

@@ -1,4 +1,4 @@
-"""The hub as a front end sees it."""
+"""A front end's way to the engine, which is in another process."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from optimum_tpu.server.split.messages import HEARTBEAT_SECONDS, Cancel, Metrics
 _ENGINE_IS_GONE = "the engine's process has ended"
 
 
-class RemoteHub:
+class RemoteEngineClient:
     def __init__(self, channel: Channel) -> None:
         self.failing = False
         self.engine_has_exited = False
