@@ -29,18 +29,15 @@ def check_cache_position(cache_position: Tensor | None, mask: Tensor) -> None:
 
 
 def _counts_tokens(positions: Tensor, mask: Tensor) -> bool:
+    """Returns whether `positions` are those that the last columns of `mask` have in the unpadded rows."""
     count = positions.shape[-1]
-    is_wrong = positions.cpu() != _positions(mask)[:, -count:]
+    expected = mask.cumsum(dim=1)[:, -count:] - 1
+    is_wrong = positions.cpu() != expected
     return not (is_wrong & mask[:, -count:]).any()
 
 
-def _positions(mask: Tensor) -> Tensor:
-    """Returns each token's position in its unpadded row. Padding gets that of the token before it, or -1."""
-    return mask.cumsum(dim=1) - 1
-
-
 class Outputs(NamedTuple):
-    """In float32, with zeros at padding."""
+    """The results of a forward pass, in float32, with zeros at padding."""
 
     logits: Tensor  # [batch, columns, vocabulary]
     hidden_states: list[Tensor]  # [batch, columns, H] of each layer
@@ -55,37 +52,40 @@ def run(
     fill_padding: bool = False,
     lookahead: Lookahead | None = None,
 ) -> Outputs:
-    """Returns the logits and the hidden states of so many of the last columns.
+    """Returns the logits of the last `logit_columns`, and the hidden states of the last `hidden_columns`.
 
-    With `fill_padding`, padding that follows a token gets that token's logits.
+    With `fill_padding`, padding that follows a token gets that token's logits. Without `every_layer`, only the last
+    layer's states are returned.
     """
-    scored = _Columns(prompts.mask.numpy(), logit_columns, fill_padding)
-    tapped = _Columns(prompts.mask.numpy(), hidden_columns, fill_padding=False)
+    for_logits = _Columns(prompts.mask.numpy(), logit_columns, fill_padding)
+    for_states = _Columns(prompts.mask.numpy(), hidden_columns, fill_padding=False)
     logits = np.empty((len(prompts.ids), logit_columns, engine.limits.vocab_size), np.float32)
-    logits[~scored.is_wanted] = 0
+    logits[~for_logits.is_wanted] = 0
+    is_row_wanted = for_logits.is_wanted.any(axis=1) | for_states.is_wanted.any(axis=1)
     rows = []
     requests = []
-    for row in np.flatnonzero(scored.is_wanted.any(axis=1) | tapped.is_wanted.any(axis=1)).tolist():
+    for row in np.flatnonzero(is_row_wanted).tolist():
         known = lookahead.next_logits(row, prompts.tokens(row)) if lookahead and logit_columns == 1 else None
         if known is not None:
             logits[row] = known
             continue
-        hidden_states = HiddenStates(positions, every_layer) if (positions := tapped.positions(row)) else None
+        logit_count = len(for_logits.positions(row))
+        state_positions = for_states.positions(row)
+        hidden_states = HiddenStates(state_positions, every_layer) if state_positions else None
         rows.append(row)
-        requests.append(
-            prompts.request(row, max_new_tokens=0, logits=len(scored.positions(row)), hidden_states=hidden_states)
-        )
+        requests.append(prompts.request(row, max_new_tokens=0, logits=logit_count, hidden_states=hidden_states))
 
-    hidden: list[np.ndarray] = []
+    layers: list[np.ndarray] = []
     for update in engine.stream(requests):
         row = rows[update.index]
-        for column, offset in scored.offsets(row):
+        for column, offset in for_logits.offsets(row):
             logits[row, column] = update.logits[offset]
-        if states := update.hidden_states:
-            hidden = hidden or [np.zeros((*tapped.is_wanted.shape, *x.shape[1:]), np.float32) for x in states]
-            for layer, own in zip(hidden, states):
-                layer[row, tapped.is_wanted[row]] = own
-    return Outputs(torch.from_numpy(logits), list(map(torch.from_numpy, hidden)))
+        if row_layers := update.hidden_states:
+            if not layers:  # their number and widths come with the first row
+                layers = [np.zeros(for_states.is_wanted.shape + layer.shape[1:], np.float32) for layer in row_layers]
+            for layer, row_layer in zip(layers, row_layers):
+                layer[row, for_states.is_wanted[row]] = row_layer
+    return Outputs(torch.from_numpy(logits), [torch.from_numpy(layer) for layer in layers])
 
 
 class _Columns:
@@ -93,7 +93,10 @@ class _Columns:
 
     def __init__(self, is_real: np.ndarray, count: int, fill_padding: bool) -> None:
         first = is_real.shape[1] - count
-        self._positions = is_real.cumsum(axis=1)[:, first:] - 1
+        if count:
+            self._positions = is_real.cumsum(axis=1)[:, first:] - 1
+        else:  # a decode loop wants no hidden states, and should not sum the whole mask for them at each token
+            self._positions = np.empty((len(is_real), 0), int)
         self.is_wanted = self._positions >= 0 if fill_padding else is_real[:, first:]
 
     def positions(self, row: int) -> range:
