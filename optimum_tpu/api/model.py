@@ -1,16 +1,14 @@
-"""The model object: a transformers model without weights, whose work is done by the engine."""
+"""The model object: `forward()` and `generate()` as in transformers, with the work done by the engine."""
 
 import inspect
-import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -21,16 +19,15 @@ from optimum_tpu.api.calls import Calls
 from optimum_tpu.api.changing import ChangingMixin
 from optimum_tpu.api.lookahead import Lookahead
 from optimum_tpu.api.prompts import Prompts
+from optimum_tpu.api.weightless import NO_GRADIENTS, WeightlessModel, refused_method
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.loaded import Loaded
 
-logger = logging.getLogger(__name__)
 # What the installed transformers calls the cache. Callers may use either name.
 _CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
 # The keyword by which transformers' loops ask `forward` to go on from the last token before a row's padding.
 _FILL_PADDING = "_fill_padding"
 _LOOKAHEAD = "_lookahead"  # the keyword by which a `Lookahead` passes through transformers' loop to `forward`
-_NO_GRADIENTS = "there are no gradients, so train with transformers or accelerate"
 _REFUSED_ARGUMENTS = ("output_attentions", "output_router_logits", "assistant_early_exit")
 
 
@@ -67,16 +64,7 @@ def _refuse_arguments(arguments: dict[str, Any]) -> None:
             raise UnsupportedError(f"`{name}` is not supported: the model gives logits, hidden states or tokens")
 
 
-def _refused_method(name: str, way_out: str = "use transformers' own model for that") -> Any:
-    """Returns a function that raises, whatever it is given."""
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(f"`{name}` is not supported, since the weights are sharded and compiled: {way_out}")
-
-    return refuse
-
-
-class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
+class Model(ChangingMixin, WeightlessModel, GenerationMixin):
     """Takes and returns tensors on the CPU. Threads may call it at once, and then share the engine's batch."""
 
     def __init__(self, loaded: Loaded) -> None:
@@ -136,7 +124,7 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
         loss: Any = None
         if labels is not None:
             loss = forward.causal_loss(logits, labels, mask[:, -new_tokens:])
-            loss.backward = _refused_method("backward", _NO_GRADIENTS)
+            loss.backward = refused_method("backward", NO_GRADIENTS)
         prompts.store_in(handle)
 
         kept_columns = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -271,69 +259,3 @@ class Model(ChangingMixin, PreTrainedModel, GenerationMixin):
                 f"the prompt and the new tokens come to {longest}, over the limit of {limit} (max_total_tokens): "
                 "shorten the prompt or lower max_new_tokens"
             )
-
-    def get_input_embeddings(self) -> torch.nn.Embedding:
-        """Returns a copy of the embedding layer, which is read from the devices at each call."""
-        return self._loaded.input_embedding()
-
-    def close(self) -> None:
-        """Frees the devices. Dropping the last reference to the model does the same."""
-        self._loaded.close()
-
-    @property
-    def device(self) -> torch.device:
-        """Where inputs and outputs live."""
-        return torch.device("cpu")
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._loaded.dtype
-
-    def to(self, *arguments: Any, **keywords: Any) -> "Model":
-        """Returns the model unchanged: it stays on its devices, in the type that it was loaded in."""
-        dtypes = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.dtype)]
-        if any(dtype != self.dtype for dtype in dtypes):
-            logger.warning(f"The model stays in {self.dtype}: pass `dtype` when you load it.")
-        return self
-
-    def cuda(self, *_: Any) -> "Model":
-        return self
-
-    def half(self) -> "Model":
-        return self.to(torch.float16)
-
-    def bfloat16(self) -> "Model":
-        return self.to(torch.bfloat16)
-
-    def float(self) -> "Model":
-        return self.to(torch.float32)
-
-    def train(self, mode: bool = True) -> "Model":
-        if mode:
-            _refused_method("train", _NO_GRADIENTS)()
-        return super().train(False)
-
-    def num_parameters(self, *_: Any, **__: Any) -> int:
-        return self._loaded.parameter_count
-
-    def get_memory_footprint(self, *_: Any, **__: Any) -> int:
-        """Returns the bytes of weights on all devices."""
-        return self._loaded.weight_bytes
-
-    def extra_repr(self) -> str:
-        return f"{self.config.model_type} on {self._loaded}"
-
-    # These need the weights as PyTorch tensors. As inherited, they would act on a model that has none.
-    save_pretrained = _refused_method("save_pretrained")
-    push_to_hub = _refused_method("push_to_hub")
-    state_dict = _refused_method("state_dict")
-    set_input_embeddings = _refused_method("set_input_embeddings")
-    get_output_embeddings = _refused_method("get_output_embeddings")
-    set_output_embeddings = _refused_method("set_output_embeddings")
-    resize_token_embeddings = _refused_method("resize_token_embeddings")
-    gradient_checkpointing_enable = _refused_method("gradient_checkpointing_enable")
-    enable_input_require_grads = _refused_method("enable_input_require_grads")
-    add_adapter = _refused_method("add_adapter", "train it with peft, and give it to `load_adapter`")
-    generate_batch = _refused_method("generate_batch")
-    init_continuous_batching = _refused_method("init_continuous_batching")
-    __deepcopy__ = _refused_method("__deepcopy__")
