@@ -15,7 +15,8 @@ def speculation_of(config: Any, main: Loaded, assistant: Loaded | None) -> Specu
     """Returns what a generation config asks for, or None if it needs transformers' loop."""
     if any(getattr(config, name, None) for name in _OTHER_METHODS):
         return None
-    if config.do_sample and not main.limits.max_drafts:  # a seed gives transformers' text there, and must go on to
+    # Unless the model was loaded to speculate, sampling stays in transformers' loop, where a seed gives their text.
+    if config.do_sample and not main.limits.max_drafts:
         return None
     if config.prompt_lookup_num_tokens is not None:
         return Speculation(Lookup(), config.prompt_lookup_num_tokens) if config.prompt_lookup_num_tokens > 0 else None

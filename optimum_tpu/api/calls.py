@@ -10,7 +10,10 @@ RowAdapters = list[str | None]  # a name for each row, or one for all. None is t
 
 
 class Calls:
-    """Calls share the model, and a change has it alone. A change that waits holds new calls back."""
+    """A readers-writer lock: calls of `generate()` share the model, and a change of its weights has it alone.
+
+    A change that waits holds new calls back, except those that are made from inside another.
+    """
 
     def __init__(self) -> None:
         self._condition = threading.Condition()  # guards the two below
@@ -20,15 +23,16 @@ class Calls:
 
     @property
     def adapters(self) -> RowAdapters | None:
-        """Those of the call that this thread is in. transformers' loops do not pass them to every forward pass."""
+        """The adapters of the call that this thread is in. transformers' loops do not hand them to every pass."""
         return getattr(self._of_thread, "adapters", None)
 
     @contextmanager
     def generating(self, choose_adapters: Callable[[], RowAdapters]) -> Iterator[None]:
-        """Chooses the call's adapters once its wait is over, since a change may set or delete one."""
+        """Holds the lock for a call. Its adapters are chosen after the wait, since a change may set or delete one."""
         outer = self.adapters
+        is_nested = outer is not None
         with self._condition:
-            self._condition.wait_for(lambda: outer is not None or not self._is_changing)
+            self._condition.wait_for(lambda: is_nested or not self._is_changing)
             self._running += 1
         try:
             self._of_thread.adapters = choose_adapters()
@@ -41,6 +45,7 @@ class Calls:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
+        """Holds the lock for a change, once the calls under way have ended."""
         if self.adapters is not None:
             raise UnsupportedError("weights and adapters cannot change inside `generate()`: wait for it to return")
         with self._condition:

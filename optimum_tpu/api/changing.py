@@ -20,7 +20,7 @@ from optimum_tpu.options import BASE_ADAPTER, HUB_OPTIONS
 
 
 class ChangingMixin:
-    """The names are those of PyTorch's modules and of transformers' methods for adapters."""
+    """Changes a model's weights and adapters, under the names that PyTorch and transformers give these methods."""
 
     _loaded: Loaded
     _calls: Calls

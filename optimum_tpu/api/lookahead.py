@@ -12,7 +12,10 @@ from optimum_tpu.engine.waiting import next_item
 
 
 class Lookahead:
-    """The loop still chooses the tokens. A row that takes another than the engine did is no longer served from here."""
+    """Runs a call's requests, and keeps the logits of each step until the loop asks for them.
+
+    The loop still chooses the tokens. A row that takes another than the engine did is no longer served from here.
+    """
 
     def __init__(self, engine: Engine, requests: list[Request]) -> None:
         self._engine = engine
@@ -20,7 +23,8 @@ class Lookahead:
         self._tokens = [list(request.prompt) for request in requests]  # that each row's next logits follow
         self._steps = [deque[tuple[np.ndarray, int]]() for _ in requests]  # logits, and the token drawn from them
         self._running = set(range(len(requests)))
-        self._handles = engine.submit([replace(x, drawn_logits=True) for x in requests], self._updates.put)
+        with_logits = [replace(request, drawn_logits=True) for request in requests]
+        self._handles = engine.submit(with_logits, self._updates.put)
 
     def next_logits(self, row: int, tokens: list[int]) -> np.ndarray | None:
         """Returns the logits `[vocabulary]` that follow a row's tokens, or None if the engine went on from others."""
@@ -41,7 +45,7 @@ class Lookahead:
         self._engine.cancel(self._handles)
 
     def _take(self, update: Update) -> None:
-        """Files an update. An error only ends its row: the loop's own pass meets it again, if it is the loop's too."""
+        """Queues an update's steps. An error only ends the row here: the loop then runs it, and meets any real one."""
         if update.index in self._running:
             self._steps[update.index] += zip(update.logits, update.tokens)
             if update.finish:

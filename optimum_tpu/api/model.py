@@ -15,7 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from optimum_tpu.api import forward, generation
 from optimum_tpu.api.assisted import speculation_of
 from optimum_tpu.api.cache import as_handle
-from optimum_tpu.api.calls import Calls
+from optimum_tpu.api.calls import Calls, RowAdapters
 from optimum_tpu.api.changing import ChangingMixin
 from optimum_tpu.api.lookahead import Lookahead
 from optimum_tpu.api.prompts import Prompts
@@ -53,19 +53,23 @@ def _returns_scores(config: Any) -> bool:
     return bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
 
 
-def _rows(inputs: Any) -> int:
+def _batch_size(inputs: Any) -> int:
+    """Returns the number of rows, or 1 for inputs that are absent or will be refused."""
     return len(inputs) if isinstance(inputs, Tensor) and inputs.ndim else 1
 
 
 def _refuse_arguments(arguments: dict[str, Any]) -> None:
-    """Raises for the first of these that is given."""
+    """Raises for the first of these unsupported arguments that is given."""
     for name, value in arguments.items():
         if _is_given(value):
             raise UnsupportedError(f"`{name}` is not supported: the model gives logits, hidden states or tokens")
 
 
 class Model(ChangingMixin, WeightlessModel, GenerationMixin):
-    """Takes and returns tensors on the CPU. Threads may call it at once, and then share the engine's batch."""
+    """A causal language model that takes and returns tensors on the CPU.
+
+    Threads may call it at once, and then share the engine's batch.
+    """
 
     def __init__(self, loaded: Loaded) -> None:
         # transformers would check that this class supports any other implementation that the config names.
@@ -102,8 +106,7 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         _refuse_arguments({**others, "token_type_ids": _has_token_types(token_type_ids)})
         handle = as_handle(cache if cache is not None else past_key_values)
         new_inputs = input_ids if inputs_embeds is None else inputs_embeds
-        adapters = self._calls.adapters if adapter_names is None else None
-        adapters = adapters or self._adapters_of(adapter_names, _rows(new_inputs))
+        adapters = self._adapters_for_pass(adapter_names, _batch_size(new_inputs))
         prompts = Prompts.of(input_ids, inputs_embeds, attention_mask, handle, adapters)
         mask = prompts.mask
         forward.check_position_ids(position_ids, mask)
@@ -133,6 +136,12 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         output = _Output(loss, logits[:, kept_columns], hidden_states=hidden_states, **{_CACHE: returned_cache})
         return output.to_tuple() if return_dict is False else output
 
+    def _adapters_for_pass(self, adapter_names: Sequence[str] | None, batch_size: int) -> RowAdapters:
+        """Returns the adapters that are named, else those of the running `generate()`, else the one that is set."""
+        if adapter_names is None and self._calls.adapters:
+            return self._calls.adapters
+        return self._adapters_of(adapter_names, batch_size)
+
     def _wants_hidden_states(self, asked: Any) -> bool:
         if not isinstance(asked, int | None):
             raise UnsupportedError("`output_hidden_states` must be true or false: take the layers that you want of all")
@@ -143,14 +152,15 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         named = inspect.signature(super().generate).bind(*arguments, **keywords).arguments
         streamer = named.get("streamer")
         try:
-            given = (named.get("inputs"), keywords.get("input_ids"), keywords.get("inputs_embeds"))
-            adapters = partial(self._adapters_of, keywords.pop("adapter_names", None), max(map(_rows, given)))
+            inputs = (named.get("inputs"), keywords.get("input_ids"), keywords.get("inputs_embeds"))
+            batch_size = max(map(_batch_size, inputs))
+            choose_adapters = partial(self._adapters_of, keywords.pop("adapter_names", None), batch_size)
             for name in ("cache", "past_key_values"):
                 if (cache := keywords.pop(name, None)) is not None:
                     keywords[_CACHE] = as_handle(cache)
             if keywords.get("cache_implementation") == "paged":  # it always is
                 del keywords["cache_implementation"]
-            with self._calls.generating(adapters):
+            with self._calls.generating(choose_adapters):
                 return super().generate(*arguments, **keywords)
         except BaseException:
             if streamer is not None:
@@ -171,7 +181,7 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         """Leaves the positions to the engine. transformers would count again from 0 after padding on the right."""
 
     def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any) -> None:
-        """Puts a handle in `model_kwargs`, and refuses what the final generation config asks in vain."""
+        """Puts a handle in `model_kwargs`, and refuses unsupported settings of the final generation config."""
         _refuse_arguments({name: getattr(config, name, None) for name in _REFUSED_ARGUMENTS})
         if config.cache_implementation == "quantized":
             raise UnsupportedError('a `quantized` cache is not supported: load the model with cache_dtype="fp8_e4m3fn"')
@@ -192,13 +202,13 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         """Runs greedy search or sampling: on the device if it can do all that is asked, else in transformers' loop."""
         config = generation_config
         arguments = (input_ids.cpu(), logits_processor, stopping_criteria, config)
-        on_device = self._on_device(*arguments, model_kwargs)
+        on_device = self._as_requests(*arguments, model_kwargs)
         if on_device is None:
             return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs)
         if _returns_scores(config):
             with closing(Lookahead(self._loaded.engine, on_device.requests)) as lookahead:
                 return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs, **{_LOOKAHEAD: lookahead})
-        return self._run(on_device, config, streamer, model_kwargs)
+        return self._run_on_device(on_device, config, streamer, model_kwargs)
 
     def _assisted_decoding(
         self, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **keywords: Any
@@ -209,11 +219,14 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         assistant = keywords.get("assistant_model")
         draft = assistant._loaded if isinstance(assistant, Model) and "assistant_tokenizer" not in keywords else None
         speculation = speculation_of(config, self._loaded, draft)
-        if speculation and not _returns_scores(config) and (on_device := self._on_device(*arguments, keywords)):
-            return self._run(on_device.speculating(speculation), config, keywords.get("streamer"), keywords)
+        if speculation and not _returns_scores(config):
+            on_device = self._as_requests(*arguments, keywords)
+            if on_device is not None:
+                streamer = keywords.get("streamer")
+                return self._run_on_device(on_device.speculating(speculation), config, streamer, keywords)
         return super()._assisted_decoding(*arguments, **keywords)
 
-    def _on_device(
+    def _as_requests(
         self, ids: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any, model_kwargs: dict[str, Any]
     ) -> generation.Generation | None:
         """Returns the call as requests, or None if it needs transformers' loop."""
@@ -228,14 +241,17 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
         )
         if needs_their_loop:
             return None
-        adapters = self._calls.adapters or self._adapters_of(None, len(ids))
+        adapters = self._adapters_for_pass(None, len(ids))
         given_ids = ids if inputs_embeds is None else None
         prompts = Prompts.of(given_ids, inputs_embeds, model_kwargs.get("attention_mask"), handle, adapters)
         forward.check_position_ids(model_kwargs.get("position_ids"), prompts.mask)
         vocab_size = self._loaded.limits.vocab_size
         return generation.prepare(ids, prompts, logits_processor, stopping_criteria, config, vocab_size)
 
-    def _run(self, on_device: generation.Generation, config: Any, streamer: Any, model_kwargs: dict[str, Any]) -> Any:
+    def _run_on_device(
+        self, on_device: generation.Generation, config: Any, streamer: Any, model_kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs the requests, records their tokens in the cache, and returns what `generate()` does."""
         sequences = generation.run(self._loaded.engine, on_device, streamer)
         handle = as_handle(model_kwargs.get(_CACHE))
         new_tokens = sequences[:, on_device.ids.shape[1] :]

@@ -8,8 +8,9 @@ from optimum_tpu.arithmetic import ceil_div
 
 
 class NoRepeatedNGrams:
+    """Bans each token that would repeat a run of `size` tokens. As in transformers, the prompt's padding counts too."""
+
     def __init__(self, size: int, prompt: list[int], vocab_size: int) -> None:
-        """As in transformers, the prompt's padding counts too."""
         self._size = size
         self._words = ceil_div(vocab_size, 32)
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # of each run of `size - 1` tokens

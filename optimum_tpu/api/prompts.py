@@ -53,6 +53,7 @@ class Prompts:
         return cls(ids, mask, embeddings, adapters)
 
     def tokens(self, row: int) -> list[int]:
+        """Returns a row's token ids without its padding."""
         # In NumPy, which spends a tenth of PyTorch's time on each small operation. A decode loop does this each token.
         return self.ids.numpy()[row, self.mask.numpy()[row]].tolist()
 
@@ -62,10 +63,15 @@ class Prompts:
         return Request(self.tokens(row), adapter=adapter, embeddings=self._embeddings(row), **fields)
 
     def _embeddings(self, row: int) -> dict[int, np.ndarray]:
+        """Returns the embeddings that a row was given, by their positions in the unpadded row."""
         if not self.embeddings:
             return {}
-        columns = enumerate(np.flatnonzero(self.mask.numpy()[row]).tolist())
-        return {position: self.embeddings[x][row].numpy() for position, x in columns if x in self.embeddings}
+        columns = np.flatnonzero(self.mask.numpy()[row]).tolist()
+        return {
+            position: self.embeddings[column][row].numpy()
+            for position, column in enumerate(columns)
+            if column in self.embeddings
+        }
 
     def followed_by(self, ids: Tensor) -> "Prompts":
         """Returns the batch with more columns of tokens, none of which is padding."""
@@ -77,6 +83,7 @@ class Prompts:
 
 
 def _new_ids(input_ids: Any, inputs_embeds: Any) -> Tensor:
+    """Checks the inputs of a pass, and returns their ids `[batch, length]`: zeros if they are embeddings."""
     if inputs_embeds is None:
         is_matrix = isinstance(input_ids, Tensor) and input_ids.ndim == 2
         if not is_matrix or input_ids.is_floating_point() or not input_ids.numel():
