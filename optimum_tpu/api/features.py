@@ -7,13 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from optimum_tpu.api import forward
-from optimum_tpu.api.cache import CacheHandle
-from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.text.embedding import Embedder, EmbeddingOptions
 from optimum_tpu.text.model import TextModel
-from optimum_tpu.text.tokenizer import Tokenizer
 
 _POOLING_KEYWORDS = ("pool", "prompt_name", "dimensions")
 
@@ -22,13 +18,13 @@ class FeatureExtractionPipeline(transformers.FeatureExtractionPipeline):
     """Gives each token's last hidden state, as transformers' does. With `pool=True` it gives one for each text."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._pooling = {name: keywords.pop(name) for name in _POOLING_KEYWORDS if name in keywords}
+        self._pooling = _pop_pooling(keywords)
         _refuse_adapter_names(keywords)
         super().__init__(*arguments, **keywords)
 
     def __call__(self, inputs: Any, **keywords: Any) -> Any:
         _refuse_adapter_names(keywords)
-        pooling = self._pooling | {name: keywords.pop(name) for name in _POOLING_KEYWORDS if name in keywords}
+        pooling = self._pooling | _pop_pooling(keywords)
         if pooling.pop("pool", False):
             return self._embed(inputs, **pooling, **keywords)
         if pooling:
@@ -36,15 +32,11 @@ class FeatureExtractionPipeline(transformers.FeatureExtractionPipeline):
         return super().__call__(inputs, **keywords)
 
     def _forward(self, model_inputs: Any) -> tuple[Tensor]:
-        model = self.model
-        ids = model_inputs["input_ids"]
-        prompts = Prompts.of(ids, None, model_inputs.get("attention_mask"), CacheHandle(), [model._default_adapter])
-        _, hidden = forward.run(model._loaded.engine, prompts, 0, hidden_columns=ids.shape[1], every_layer=False)
-        return (hidden[-1].to(model.dtype),)
+        return (self.model.last_hidden_state(model_inputs["input_ids"], model_inputs.get("attention_mask")),)
 
     @cached_property
     def _text_model(self) -> TextModel:
-        return TextModel(self.model._loaded, Tokenizer(self.tokenizer))
+        return self.model.with_tokenizer(self.tokenizer)
 
     def _embed(
         self,
@@ -56,20 +48,31 @@ class FeatureExtractionPipeline(transformers.FeatureExtractionPipeline):
         batch_size: int | None = None,  # the engine batches by itself
         **others: Any,
     ) -> Any:
+        """Does a call with `pool=True`. A keyword that is None has the value that the pipeline was made with."""
         if unused := [*others, *(self._preprocess_params.keys() - {"truncation"})]:
             raise UnsupportedError(f"`{unused[0]}` is not supported with pool=True, where the checkpoint decides")
         texts = [inputs] if isinstance(inputs, str) else list(inputs)
         if not (texts and all(isinstance(text, str) for text in texts)):
             raise InvalidInputError("the pipeline takes a text, or a list of texts")
         truncates = self._preprocess_params.get("truncation") if truncation is None else truncation
-        model = self._text_model
-        embedder = Embedder(model, model.embedding_recipe, EmbeddingOptions(prompt_name, dimensions, bool(truncates)))
-        requests = [embedder.request(embedder.encode(text), self.model._default_adapter) for text in texts]
-        pooled = {update.index: update.hidden_states for update in model.engine.stream(requests)}
-        vectors = torch.stack([torch.from_numpy(embedder.embedding(x, pooled[i])) for i, x in enumerate(requests)])
+        vectors = self._embeddings(texts, EmbeddingOptions(prompt_name, dimensions, bool(truncates)))
         result = vectors[0] if isinstance(inputs, str) else vectors
         as_tensor = self._postprocess_params.get("return_tensors") if return_tensors is None else return_tensors
         return result if as_tensor else result.tolist()
+
+    def _embeddings(self, texts: list[str], options: EmbeddingOptions) -> Tensor:
+        """Returns float32 `[texts, dimensions]`."""
+        model = self._text_model
+        embedder = Embedder(model, model.embedding_recipe, options)
+        requests = [embedder.request(embedder.encode(text), self.model._default_adapter) for text in texts]
+        pooled = {update.index: update.hidden_states for update in model.engine.stream(requests)}
+        vectors = [embedder.embedding(request, pooled[index]) for index, request in enumerate(requests)]
+        return torch.stack([torch.from_numpy(vector) for vector in vectors])
+
+
+def _pop_pooling(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Takes out the keywords that transformers' pipeline does not know, and returns them."""
+    return {name: keywords.pop(name) for name in _POOLING_KEYWORDS if name in keywords}
 
 
 def _refuse_adapter_names(keywords: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from optimum_tpu.api import forward, generation
 from optimum_tpu.api.assisted import speculation_of
-from optimum_tpu.api.cache import as_handle
+from optimum_tpu.api.cache import CacheHandle, as_handle
 from optimum_tpu.api.calls import Calls, RowAdapters
 from optimum_tpu.api.changing import ChangingMixin
 from optimum_tpu.api.lookahead import Lookahead
@@ -22,6 +22,8 @@ from optimum_tpu.api.prompts import Prompts
 from optimum_tpu.api.weightless import NO_GRADIENTS, WeightlessModel, refused_method
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.loading.loaded import Loaded
+from optimum_tpu.text.model import TextModel
+from optimum_tpu.text.tokenizer import Tokenizer
 
 # What the installed transformers calls the cache. Callers may use either name.
 _CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
@@ -275,3 +277,23 @@ class Model(ChangingMixin, WeightlessModel, GenerationMixin):
                 f"the prompt and the new tokens come to {longest}, over the limit of {limit} (max_total_tokens): "
                 "shorten the prompt or lower max_new_tokens"
             )
+
+    # The pipelines call the rest.
+
+    def last_hidden_state(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Returns the last layer's states `[batch, length, H]` for ids `[batch, length]`, and computes no logits."""
+        prompts = Prompts.of(input_ids, None, attention_mask, CacheHandle(), [self._default_adapter])
+        outputs = forward.run(
+            self._loaded.engine, prompts, logit_columns=0, hidden_columns=input_ids.shape[1], every_layer=False
+        )
+        return outputs.hidden_states[-1].to(self.dtype)
+
+    def with_tokenizer(self, tokenizer: Any) -> TextModel:
+        """Returns a text model on the same engine, with this model's generation config as it stands now."""
+        loaded = replace(self._loaded, generation_config=self.generation_config)
+        return TextModel(loaded, Tokenizer(tokenizer))
+
+    @property
+    def checkpoint_commit(self) -> str | None:
+        """The commit that the config and the weights came from, if they came from the Hub."""
+        return self._loaded.commit

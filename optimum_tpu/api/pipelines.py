@@ -68,5 +68,5 @@ def _source(model: Any, options: LoadOptions) -> Repository:
     if isinstance(model, (str, os.PathLike)):
         return Repository(os.fspath(model), options)
     if isinstance(model, Model):
-        options = replace(options, revision=options.revision or model._loaded.commit)
+        options = replace(options, revision=options.revision or model.checkpoint_commit)
     return Repository(model.config.name_or_path, options)
