@@ -20,7 +20,8 @@ _REFUSED_METHODS = {
     "exl2": "load a GPTQ or AWQ checkpoint of the model, or the original one with int4",
 }
 HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
-_USUAL_DRAFTS = 4
+RUNTIMES = ("jax", "torch_xla")
+_DEFAULT_DRAFTS = 4  # for a draft model, where `speculate` is not given
 BASE_ADAPTER = "__base__"  # peft's name for no adapter
 
 
@@ -31,11 +32,21 @@ class AdapterSource(NamedTuple):
 
     @classmethod
     def of(cls, name: str, location: str) -> "AdapterSource":
-        """Takes a folder, or a Hub id that may end in `@revision`."""
+        """Returns the adapter at `location`: a folder, or a Hub id that may end in `@revision`."""
         if not (isinstance(name, str) and name and name != BASE_ADAPTER and location):
             raise InvalidInputError(f"an adapter needs a name other than {BASE_ADAPTER}, and a Hub id or a folder")
-        model_id, _, revision = (location, "", "") if os.path.isdir(location) else location.partition("@")
+        if os.path.isdir(location):
+            return cls(name, location)
+        model_id, _, revision = location.partition("@")
         return cls(name, model_id, revision or None)
+
+
+def _name_and_location(entry: str) -> tuple[str, str]:
+    """Splits an entry of `--lora-adapters`. An id alone is its own name, without any `@revision`."""
+    name, is_named, location = entry.partition("=")
+    if is_named:
+        return name.strip(), location.strip()
+    return entry.partition("@")[0], entry
 
 
 def _option(help: str, kind: type = str, *, flag: str | None = None, choices: tuple[str, ...] | None = None) -> Any:
@@ -88,7 +99,7 @@ class LoadOptions:
     cache_dtype: str | None = _option(
         "store keys and values in 8 bits", flag="kv-cache-dtype", choices=("fp8_e4m3fn", "fp8_e5m2")
     )
-    runtime: str | None = _option("the XLA front end (default: jax)", choices=("jax", "torch_xla"))
+    runtime: str | None = _option("the XLA front end (default: jax)", choices=RUNTIMES)
     tensor_parallel: int | None = _option("devices to shard over (default: all)", int, flag="num-shard")
     max_total_tokens: int | None = _option("longest sequence, prompt included (default: the model's, if it fits)", int)
     max_batch_size: int | None = _option("sequences in one step (default: from memory)", int)
@@ -148,8 +159,7 @@ class LoadOptions:
         """The adapters of `lora_adapters`, which may be text as text-generation-inference takes it."""
         given = self.lora_adapters or {}
         if isinstance(given, str):
-            entries = [entry.strip().partition("=") for entry in given.split(",") if entry.strip()]
-            pairs = [(x.strip(), y.strip()) if is_named else (x.partition("@")[0], x) for x, is_named, y in entries]
+            pairs = [_name_and_location(entry.strip()) for entry in given.split(",") if entry.strip()]
         elif isinstance(given, Mapping) and all(isinstance(x, str | os.PathLike) for x in given.values()):
             pairs = [(name, os.fspath(location)) for name, location in given.items()]
         else:
@@ -158,7 +168,7 @@ class LoadOptions:
 
     @property
     def max_drafts(self) -> int:
-        return self.speculate or (_USUAL_DRAFTS if self.draft_model else 0)
+        return self.speculate or (_DEFAULT_DRAFTS if self.draft_model else 0)
 
     @property
     def rounding(self) -> Rounding | None:

@@ -21,7 +21,7 @@ _SETTINGS = (
     "embed prompt_name dimensions truncate "
     "retry_errors stop max_new_tokens temperature top_k top_p seed"
 ).split()
-_TEXTS = ("template", "system", "json_schema")
+_TEXTS = ("template", "system", "json_schema")  # settings whose flag takes a text or the name of a file
 _TERMINAL_REFRESH_SECONDS = 0.2
 _LOG_REFRESH_SECONDS = 30  # a log should not fill up with bars
 
@@ -73,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
     options = load_options(args)
     texts = {name: text_or_file(value) for name in _TEXTS if (value := getattr(args, name)) is not None}
     adapters = JobAdapters(args.model_id) if options.adapter_sources else None
-    settings = Settings.of(adapters, **texts, **{name: getattr(args, name) for name in _SETTINGS})
+    values = {name: getattr(args, name) for name in _SETTINGS}
+    settings = Settings.of(adapters, **texts, **values)
     inputs = scan_files(args.input, settings, args.output)
     # Only now, so that a bad file is refused at once.
     from optimum_tpu.batch.job import Job
@@ -84,14 +85,15 @@ def run(args: argparse.Namespace) -> int:
             model = job.load_model()
             last_of_all.enter_context(closing_model(model))  # by then the output is stored
             with _termination_as_interrupt(), closing(job.run(model)) as results:
-                _show_progress(filter(None, map(job.format.entry, results)), job.summary.rows, job.total)
+                entries = filter(None, map(job.format.entry, results))
+                _show_progress(entries, earlier_rows=job.summary.rows, total=job.total)
     print(job.report(), file=sys.stderr)
     return BAD_ROWS if job.summary.failures else 0
 
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A spot machine is given notice, which is time enough to store the rows that are done."""
+    """Treats SIGTERM as Ctrl-C. A spot machine's notice is time enough to store the rows that are done."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

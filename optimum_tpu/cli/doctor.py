@@ -2,9 +2,11 @@
 
 import argparse
 
+from optimum_tpu.options import RUNTIMES
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--runtime", choices=("jax", "torch_xla"), help="the XLA front end (default: jax)")
+    parser.add_argument("--runtime", choices=RUNTIMES, help="the XLA front end (default: jax)")
 
 
 def run(args: argparse.Namespace) -> int:
