@@ -25,7 +25,7 @@
     - local: howto/agents
       title: Point an agent at the server
     - local: howto/batch-jobs
-      title: Run batch jobs
+      title: Run a batch job
     - local: howto/speculation
       title: Speed up replies with speculation
     - local: howto/adapters
@@ -63,7 +63,7 @@
     - local: reference/command-line
       title: Command line
     - local: reference/batch-data
-      title: Data of a batch job
+      title: Rows, inputs and outputs of a batch job
     - local: reference/http-api
       title: HTTP API
     - local: reference/agent-apis
