@@ -13,7 +13,7 @@ from optimum_tpu.api.model import Model
 from optimum_tpu.checkpoint.hub import Repository
 from optimum_tpu.errors import InvalidInputError, UnsupportedError
 from optimum_tpu.options import LoadOptions
-from optimum_tpu.text.tokenizer import load_tokenizer
+from optimum_tpu.text.tokenizer_files import load_tokenizer
 
 # The pipeline's tensors stay on the CPU, and transformers has only fast tokenizers.
 _IGNORED_KEYWORDS = ("device", "device_map", "use_fast")

@@ -19,7 +19,7 @@ from optimum_tpu.batch import run_batch
 from optimum_tpu.cli import main
 from optimum_tpu.options import LoadOptions
 from optimum_tpu.server import launch
-from optimum_tpu.text.tokenizer import load_tokenizer
+from optimum_tpu.text.tokenizer_files import load_tokenizer
 from tests.checkpoint.fake_hub import FakeHub, Handler
 from tests.loading.test_load import assert_equals_transformers, edit_config
 from tests.models import CHAT_TEMPLATE, SMALL_LIMITS, byte_tokenizer, reference
