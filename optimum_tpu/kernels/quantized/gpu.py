@@ -64,7 +64,7 @@ def _programs_per_core(rows: int, bits: int) -> int:
 
 @partial(jax.jit, static_argnames=("layer", "target", "dtype", "interpret"))
 def product(layer: QuantizedProduct, arrays: Arrays, target: Target, dtype: np.dtype, interpret: bool = False) -> Array:
-    """Multiplies the rows `x` by the matrix, as `portable.product` does. The rows may also be in fp8, if the values are."""
+    """Multiplies as `portable.product` does. The rows `x` may also be in fp8, if the values are."""
     widen_offsets()
     x = arrays["x"]
     sizes = tiling(layer, len(x))
