@@ -77,8 +77,7 @@ class _Run:
 
 def with_set_drafts(subject: Subject) -> Iterator[Result]:
     """Random weights accept nothing by themselves. So a bias forces the reply, and the drafts are made to match it."""
-    with closing(subject.load_ours(speculate=_DRAFTS, draft_model=None)) as model:
-        loaded = model._loaded
+    with closing(subject.load(speculate=_DRAFTS, draft_model=None)) as loaded:
         on_cpu = loaded.runtime.platform == "cpu"
         if not on_cpu:
             loaded.warm_up()
@@ -105,7 +104,7 @@ def on_real_text(subject: Subject) -> Iterator[Result]:
     """Measures greedy replies with the drafts that the options ask for, which by default are looked up."""
     if subject.is_shape:
         raise UnsupportedError("the workload `drafts` needs a model that can chat: use --model-id")
-    loaded = subject.load_ours(speculate=subject.options.max_drafts or _DRAFTS)._loaded
+    loaded = subject.load(speculate=subject.options.max_drafts or _DRAFTS)
     with TextModel(loaded, subject.tokenizer()) as model:
         speculation = model.engine.speculation
         assert speculation
