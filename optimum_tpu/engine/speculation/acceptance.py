@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-_KEPT_PER_TOKEN = 0.98  # of the evidence. So a sequence whose drafts failed is tried again, but seldom.
+# Evidence fades slowly as the text grows, so that a sequence whose drafts failed is tried again, but seldom. It fades
+# faster as new evidence comes, so that drafting soon stops when the text turns hard.
+_KEPT_PER_TOKEN = 0.995
+_KEPT_PER_OUTCOME = 0.95
 
 
 @dataclass
@@ -19,7 +22,7 @@ class Acceptance:
 
     def count(self, length: int, drafted: int, accepted: int) -> None:
         """Takes a step's outcome. The drafts after the first that failed were never put to the test."""
-        kept = _KEPT_PER_TOKEN ** (length - self._length)
+        kept = _KEPT_PER_OUTCOME * _KEPT_PER_TOKEN ** (length - self._length)
         self._accepted = kept * self._accepted + accepted
         self._rejected = kept * self._rejected + (accepted < drafted)
         self._length = length
