@@ -41,8 +41,16 @@ class Pace:
 
     def repeats(self, sequences: int, cached_tokens: int) -> int:
         """Returns how many decode steps of such a batch go into one launch."""
-        seconds = self.seconds(sequences, cached_tokens)
-        return MAX_REPEATS if seconds * MAX_REPEATS <= _LAUNCH_SECONDS else max(1, int(_LAUNCH_SECONDS / seconds))
+        return _steps_within(_LAUNCH_SECONDS, self.seconds(sequences, cached_tokens))
+
+
+def repeats_with_drafts(step_seconds: float) -> int:
+    """Returns how many steps with drafts go into one launch. None is queued behind it, so it may take twice as long."""
+    return _steps_within(2 * _LAUNCH_SECONDS, step_seconds)
+
+
+def _steps_within(seconds: float, step_seconds: float) -> int:
+    return MAX_REPEATS if step_seconds * MAX_REPEATS <= seconds else max(1, int(seconds / step_seconds))
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,18 @@ class Limits:
         """The sizes to which the rows of the head and the sampler are padded. The devices share the rows evenly."""
         return self._with_room_for_drafts(_ladder(self.devices, 4, self.max_batch_size))
 
+    @property
+    def most_verified(self) -> int:
+        """How many tokens a step with drafts may have. A token is drawn after each."""
+        return min(self.max_step_tokens, self.row_buckets[-1])
+
+    @property
+    def buckets_for_drafts(self) -> list[int]:
+        """The buckets of tokens in which a step with drafts may repeat."""
+        if not self.max_drafts or self.state_slots:
+            return []
+        return [bucket for bucket in self.token_buckets if 1 < bucket <= self.token_bucket(self.most_verified)]
+
     def _with_room_for_drafts(self, ladder: tuple[int, ...]) -> tuple[int, ...]:
         """Adds the size at which one sequence verifies all its drafts."""
         verified = min(1 + self.max_drafts, self.max_step_tokens)
@@ -106,6 +126,10 @@ class Limits:
 
     def row_bucket(self, rows: int) -> int:
         return self.row_buckets[bisect_left(self.row_buckets, rows)]
+
+    def rows_for_drafts(self, bucket: int) -> int:
+        """Returns the one bucket of rows that serves any step with drafts in this bucket of tokens."""
+        return self.row_bucket(min(bucket, self.row_buckets[-1]))
 
     def check(self, request: Request) -> None:
         """Refuses what could never be served. XLA would clamp a bad token id without a word."""

@@ -127,6 +127,11 @@ class Request:
             raise InvalidInputError("ask for only one of `logits`, `drawn_logits` and `prompt_logprobs`")
 
     @property
+    def is_read_each_step(self) -> bool:
+        """A constraint must see each token before the next is drawn, and logits are too large to pile up."""
+        return self.constraint is not None or self.drawn_logits
+
+    @property
     def can_be_drafted(self) -> bool:
         return not self.drawn_logits and (self.constraint is None or hasattr(self.constraint, "copy"))
 

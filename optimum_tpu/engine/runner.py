@@ -125,7 +125,7 @@ class StepRunner:
         for sequence, states in result.hidden_states.items():
             assert sequence.hidden
             sequence.hidden.add(states)
-        for sequence, tokens in self._scheduler.settle(step, result.tokens):
+        for sequence, tokens in self._scheduler.settle(step, result):
             self._add_tokens(sequence, tokens, result)
         for sequence, _, _, is_last in step.chunks:
             if is_last and not sequence.request.max_new_tokens:

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from optimum_tpu.engine.cache import CacheManager
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.speculation.drafts import Draft, gather
 from optimum_tpu.engine.speculation.planning import plan
-from optimum_tpu.engine.step import Chunk, Step
+from optimum_tpu.engine.step import Chunk, Step, StepResult
 from optimum_tpu.engine.turns import Turns
 
 
@@ -60,8 +60,9 @@ class Scheduler:
         tokens = sum(stop - start for _, start, stop, _ in chunks)
         draws = [chunk for chunk in chunks if chunk.is_last and chunk.sequence.request.max_new_tokens]
         only_decodes = len(draws) == tokens and not admitted
-        drafts = self._reserve_drafts(draws) if only_decodes else {}
-        repeats = self._reserve_repeats(draws) if only_decodes and not drafts else 1
+        drafts, repeats = self._reserve_drafts(draws) if only_decodes else ({}, 1)
+        if only_decodes and not drafts:
+            repeats = self._reserve_repeats(draws)
         for sequence, start, stop, _ in draws:
             if sequence in drafts:  # it moves on in `settle`. Until then nothing that it needs is freed or published.
                 sequence.computed = start
@@ -80,42 +81,67 @@ class Scheduler:
         if step.drafts:
             return True
         is_prefill_over = not step.admitted and len(step.draws) == len(step.chunks)
-        return is_prefill_over and bool(plan(self.running, self.limits))
+        return is_prefill_over and plan(self.running, self.limits) is not None
 
-    def settle(self, step: Step, drawn: list[list[int]]) -> Iterator[tuple[Sequence, list[int]]]:
-        """Yields the new tokens of each sequence that has not ended, from those of each of the step's draws."""
+    def settle(self, step: Step, result: StepResult) -> Iterator[tuple[Sequence, list[int]]]:
+        """Yields the new tokens of each sequence that has not ended. `result` keeps only the logprobs of those."""
         if not step.drafts:
-            yield from ((x, tokens) for (x, *_), tokens in zip(step.draws, drawn) if not x.ended)
+            yield from ((x, tokens) for (x, *_), tokens in zip(step.draws, result.tokens) if not x.ended)
             return
-        rows = iter(drawn)
+        rows = iter(result.tokens)
         for sequence, start, stop, _ in step.chunks:
-            tokens = [token for (token,) in islice(rows, stop - start)]
-            if not sequence.ended:
-                draft = step.drafts.get(sequence)
-                yield sequence, self._accept(sequence, draft.tokens, tokens) if draft else tokens
+            drawn = list(chain.from_iterable(islice(rows, stop - start)))
+            if sequence.ended:
+                continue
+            if draft := step.drafts.get(sequence):
+                kept = self._accept(sequence, draft, drawn, step.repeats)
+                result.keep_logprobs(sequence, kept)
+                drawn = [drawn[index] for index in kept]
+            yield sequence, drawn
 
-    def _accept(self, sequence: Sequence, drafts: list[int], drawn: list[int]) -> list[int]:
-        """Moves the sequence past the drafts that were drawn. Returns them, and the token that was drawn after them."""
-        accepted = next((index for index, draft in enumerate(drafts) if draft != drawn[index]), len(drafts))
-        sequence.acceptance.count(sequence.length, len(drafts), accepted)
-        sequence.length += accepted + 1
+    def _accept(self, sequence: Sequence, draft: Draft, drawn: list[int], repeats: int) -> list[int]:
+        """Moves the sequence past the drafts that were drawn, and the token after them, as the devices did.
+
+        `drawn` has each draw's token of each repeat. Returns the indices there of those that the sequence keeps.
+        """
+        kept: list[int] = []
+        for repeat in range(repeats):
+            indices = range(repeat, len(drawn), repeats)
+            drafts = draft.from_offset(len(kept))
+            accepted = next((depth for depth, x in enumerate(drafts) if x != drawn[indices[depth]]), len(drafts))
+            kept += indices[: accepted + 1]
+            sequence.acceptance.count(sequence.length, len(drafts), accepted)
+            sequence.length += accepted + 1
+            self.drafted_tokens += len(drafts)
+            self.accepted_tokens += accepted
+            if drawn[kept[-1]] in sequence.final_tokens:
+                break
         if self.cache.settle(sequence, are_all_accepted=accepted == len(drafts)):  # or its next chunk runs them again
             sequence.computed = sequence.length - 1
-        self.drafted_tokens += len(drafts)
-        self.accepted_tokens += accepted
-        return drawn[: accepted + 1]
+        return kept
 
-    def _reserve_drafts(self, decodes: list[Chunk]) -> dict[Sequence, Draft]:
-        """Returns the drafts that a decode step is to verify, and makes room for them. Nobody is preempted for it."""
-        if any(sequence.length > len(sequence.tokens) for sequence, _, _, _ in decodes):
-            return {}
-        drafts = gather(plan([chunk.sequence for chunk in decodes], self.limits), self.limits.vocab_size)
-        return {x: draft for x, draft in drafts.items() if self.cache.reserve(x, x.length + len(draft.tokens))}
+    def _reserve_drafts(self, decodes: list[Chunk]) -> tuple[dict[Sequence, Draft], int]:
+        """Returns the drafts that a decode step is to verify, and how often it runs. Nobody is preempted for room."""
+        sequences = [chunk.sequence for chunk in decodes]
+        is_all_read = all(sequence.length == len(sequence.tokens) for sequence in sequences)
+        if not is_all_read or not (planned := plan(sequences, self.limits)):
+            return {}, 1
+        drafts = gather(planned, self.limits.vocab_size)
+        repeats = min(
+            planned.repeats, *(drafts[x].steps if x in drafts else x.max_length - x.length for x in sequences)
+        )
+
+        def reserve(sequence: Sequence, repeats: int) -> bool:
+            tokens_per_step = 1 + drafts[sequence].per_step if sequence in drafts else 1
+            return self.cache.reserve(sequence, sequence.length - 1 + repeats * tokens_per_step)
+
+        if drafts and repeats > 1 and all(reserve(sequence, repeats) for sequence in sequences):
+            return drafts, repeats
+        return {sequence: draft for sequence, draft in drafts.items() if reserve(sequence, 1)}, 1
 
     def _reserve_repeats(self, decodes: list[Chunk]) -> int:
         """Returns how often a decode step is to run, and makes room for that. Nobody is preempted for it."""
-        # A constraint must see each token before the next is drawn, and logits are too large to pile up on the devices.
-        if any(sequence.request.constraint or sequence.request.drawn_logits for sequence, _, _, _ in decodes):
+        if any(chunk.sequence.request.is_read_each_step for chunk in decodes):
             return 1
         repeats = self.limits.pace.repeats(len(decodes), sum(chunk.stop for chunk in decodes))
         if repeats == 1:
@@ -197,4 +223,4 @@ class Scheduler:
 def _with_drafts(decodes: list[Chunk], drafts: dict[Sequence, Draft]) -> list[Chunk]:
     """Puts the chunks that grow last. Kernels have a quicker way for the single tokens with which a step begins."""
     plain = [chunk for chunk in decodes if chunk.sequence not in drafts]
-    return plain + [Chunk(x, x.length - 1, x.length + len(draft.tokens), True) for x, draft in drafts.items()]
+    return plain + [Chunk(x, x.length - 1, x.length + draft.per_step, True) for x, draft in drafts.items()]

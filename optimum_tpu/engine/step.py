@@ -41,7 +41,7 @@ class PageCopy(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """What one launch runs. If every chunk is one token to decode, the devices may repeat the step by themselves."""
+    """What one launch runs. If every chunk decodes, with drafts or without, the devices may repeat the step."""
 
     chunks: list[Chunk]  # one for each sequence, oldest first, but those with drafts last
     tokens: int  # in all the chunks
@@ -78,12 +78,19 @@ class Step:
 class StepResult:
     # For each of the draws, a token from each repeat, which may be NO_TOKEN. Those after a sequence's end mean nothing.
     tokens: list[list[int]] = field(default_factory=list)
-    logprobs: dict[Sequence, list[float]] = field(default_factory=dict)  # of all its draws' tokens, if wanted
+    logprobs: dict[Sequence, list[float]] = field(default_factory=dict)  # if wanted: by draw, and then by repeat
     tops: dict[Sequence, list[Top]] = field(default_factory=dict)  # likewise
     # One entry for each of the sequence's `unscored` positions that the step ran, in order.
     prompt_logprobs: dict[Sequence, list[Token]] = field(default_factory=dict)
     logits: dict[Sequence, list[np.ndarray]] = field(default_factory=dict)  # or one for its draw, with `drawn_logits`
     hidden_states: dict[Sequence, States] = field(default_factory=dict)  # of the missing positions that it ran
+
+    def keep_logprobs(self, sequence: Sequence, kept: list[int]) -> None:
+        """Drops a sequence's logprobs but for those at these indices. The others came after rejected drafts."""
+        if logprobs := self.logprobs.get(sequence):
+            self.logprobs[sequence] = [logprobs[index] for index in kept]
+        if tops := self.tops.get(sequence):
+            self.tops[sequence] = [tops[index] for index in kept]
 
 
 class Executor(Protocol):

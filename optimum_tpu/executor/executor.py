@@ -11,6 +11,7 @@ from optimum_tpu.engine.request import MAX_TOP_LOGPROBS, Request, Token, Top
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.step import Masks, Step, StepResult
 from optimum_tpu.errors import InvalidInputError
+from optimum_tpu.executor.advancing import uploads_ahead
 from optimum_tpu.executor.hidden import HiddenTraffic, variant_for
 from optimum_tpu.executor.packing import pack
 from optimum_tpu.executor.programs import Programs
@@ -93,14 +94,18 @@ class DeviceExecutor:
         sequences = [chunk.sequence for chunk in step.draws]
         for row, sequence in enumerate(sequences):
             self._drawn_rows[sequence.batch_index] = row
-        rows = self.limits.row_bucket(len(sequences))
+        bucket = self.limits.token_bucket(step.tokens)
+        advances = bool(step.drafts) and step.repeats > 1
+        rows = self.limits.rows_for_drafts(bucket) if advances else self.limits.row_bucket(len(sequences))
         stage, uploads = self._sampler.prepare(step, masks, rows)
         wants_logprobs = any(sequence.request.logprobs is not None for sequence in sequences)
 
         logprobs = []
         for repeat in range(step.repeats):
             if repeat:
-                self.programs.run("layers", self.limits.token_bucket(step.tokens))
+                if advances:
+                    self.programs.run("advance", bucket, **(uploads_ahead(step, bucket) if repeat == 1 else {}))
+                self.programs.run("layers", bucket)
                 self.programs.run(stage, rows)
             else:
                 self.programs.run(stage, rows, places=_padded(step.places, rows), **uploads)

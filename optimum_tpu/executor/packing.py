@@ -77,7 +77,7 @@ def pack(step: Step, limits: Limits, bucket: int, drawn_rows: list[int]) -> np.n
     count = len(sequences)
     if any(slots := [sequence.adapter_slot for sequence in sequences]):
         tokens.adapters[: step.tokens] = np.array(slots)[batch.owners[: step.tokens]]
-    if step.repeats > 1:
+    if step.repeats > 1 and not step.drafts:
         tokens.last_positions[:count] = [sequence.computed - 1 for sequence in sequences]
     if step.slots:
         batch.read_slots[:count] = step.slots.read
@@ -104,7 +104,7 @@ def _fill_tokens(tokens: Tokens, step: Step, drawn_rows: list[int]) -> None:
     for sequence, start, stop, _ in step.chunks:
         ids += sequence.tokens[start:stop]
         if sequence in step.drafts:
-            ids.extend(step.drafts[sequence].tokens)
+            ids.extend(step.drafts[sequence].from_offset(0))
         elif stop > len(sequence.tokens):
             pending_places.append(len(ids))
             pending_rows.append(drawn_rows[sequence.batch_index])
@@ -124,22 +124,26 @@ def repeated(tokens: Tokens, batches: list[Batch], limits: Limits) -> Node:
     (sequences,) = batch.lengths.shape
     goes_on = b.pointwise(Op.LT, batch.positions, tokens.last_positions)
     sequence_goes_on = b.narrow(goes_on, 0, 0, sequences)
-    positions = b.pointwise(Op.ADD, batch.positions, goes_on)
-    row_starts = b.pointwise(Op.MUL, batch.owners, limits.pages_per_sequence)
-    table_places = b.pointwise(Op.ADD, row_starts, b.pointwise(Op.FLOOR_DIVIDE, positions, limits.page_size))
-
-    def pages_and_table(batch: Batch) -> tuple[Node, Node]:
-        table = b.reshape(batch.table, [prod(batch.table.shape)])
-        return b.where(goes_on, b.take(table, 0, table_places), limits.pages, torch.int32), table
-
-    pages, table = pages_and_table(batch)
     tokens = tokens._replace(is_pending=b.cast(goes_on, torch.int32), pending_rows=b.arange(bucket))
     batch = batch._replace(
-        positions=positions,
+        positions=b.pointwise(Op.ADD, batch.positions, goes_on),
         lengths=b.pointwise(Op.ADD, batch.lengths, sequence_goes_on),
-        pages=pages,
-        table=table,
         read_slots=b.where(sequence_goes_on, batch.write_slots, batch.read_slots, torch.int32),
         write_slots=b.where(sequence_goes_on, batch.write_slots, _no_slot(limits), torch.int32),
     )
+    return repacked(tokens, [batch, *others], goes_on, limits)
+
+
+def repacked(tokens: Tokens, batches: list[Batch], is_written: Node, limits: Limits) -> Node:
+    """Packs a step on the devices, once the first batch has new positions. Their pages are looked up in each table."""
+    batch, *others = batches
+    row_starts = b.pointwise(Op.MUL, batch.owners, limits.pages_per_sequence)
+    table_places = b.pointwise(Op.ADD, row_starts, b.pointwise(Op.FLOOR_DIVIDE, batch.positions, limits.page_size))
+
+    def pages_and_table(batch: Batch) -> tuple[Node, Node]:
+        table = b.reshape(batch.table, [prod(batch.table.shape)])
+        return b.where(is_written, b.take(table, 0, table_places), limits.pages, torch.int32), table
+
+    pages, table = pages_and_table(batch)
+    batch = batch._replace(pages=pages, table=table)
     return b.cat([*tokens, *batch, *chain(*map(pages_and_table, others))], 0)

@@ -57,7 +57,8 @@ class Programs:
         by_row = [(name, rows) for name in names for rows in limits.row_buckets]
         can_fork = limits.max_batch_size > 1 and self.stages.has_pages
         for_forks = [("copy_page", pool) for pool in range(len(limits.pool_pages)) if can_fork]
-        return [*by_token, *by_row, *for_forks, ("load_history", 0), ("load_bias", 0), ("reset", 0)]
+        for_drafts = [("advance", tokens) for tokens in limits.buckets_for_drafts]
+        return [*by_token, *by_row, *for_drafts, *for_forks, ("load_history", 0), ("load_bias", 0), ("reset", 0)]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Compiles those that are missing, side by side."""

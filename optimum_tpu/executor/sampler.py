@@ -1,23 +1,21 @@
 """Chooses the cheapest sampler that serves all of a step's rows, and turns their settings into its uploads."""
 
 from collections.abc import Iterable
-from hashlib import blake2b
 from itertools import zip_longest
 
 import numpy as np
 
-from optimum_tpu.engine.limits import MAX_REPEATS
 from optimum_tpu.engine.request import NO_TOKEN, Request, Sampling
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS
 from optimum_tpu.engine.step import Masks, Step
 from optimum_tpu.executor.drawing import HISTORY_ENTRIES, SAMPLERS, Settings
+from optimum_tpu.executor.noise import turns_of
 from optimum_tpu.executor.programs import Programs
 from optimum_tpu.executor.sampling import GENERATED, IN_PROMPT, IS_EOS, SHORTLIST
 
 _HUGE_TOP_K = 2**31  # more than any vocabulary, and within what a float holds
 _COLDEST = 1e-30
-_KEY_BYTES = 8
 
 
 class Sampler:
@@ -59,7 +57,7 @@ class Sampler:
                 if chunk.sequence.batch_index in self._unloaded:
                     self._load_history(chunk.sequence)
         settings = self._settings[indices + [self._padding] * (rows - len(indices))]
-        uploads = {"settings": settings, "turns": _turns(step, rows)}
+        uploads = {"settings": settings, "turns": turns_of(step, rows)}
         if masks or self._unmasked_rows != rows:
             uploads["words"] = self._words([masks.get(draw) for draw in step.draws], rows)
             self._unmasked_rows = 0 if masks else rows
@@ -155,28 +153,3 @@ def _cheapest_sampler(settings: Settings) -> str:
     if has_top_k.any():
         return "sample_any" if (has_top_p & ~has_top_k).any() else "sample_shortlist"
     return "sample_top_p" if has_top_p.any() or settings.min_p.any() else "sample"
-
-
-def _turns(step: Step, rows: int) -> np.ndarray:
-    """Returns `[MAX_REPEATS, rows, 3]`: the two words of a draw's key, and whether it holds EOS back."""
-    keys = []
-    held_repeats = []
-    for sequence, _, length, _ in step.draws:
-        request = sequence.request
-        generated = length - len(request.prompt)
-        place = request.drawn_before + generated
-        keys.append(_keys(request.sampling, range(place, place + step.repeats)))
-        held_repeats.append(min(request.min_new_tokens - generated, MAX_REPEATS))
-    count = len(step.draws)
-    turns = np.zeros((MAX_REPEATS, rows, 3), np.int32)
-    turns[: step.repeats, :count, :2] = np.frombuffer(b"".join(keys), np.int32).reshape(count, -1, 2).swapaxes(0, 1)
-    turns[:, :count, 2] = np.arange(MAX_REPEATS)[:, None] < held_repeats
-    return turns
-
-
-def _keys(sampling: Sampling, places: range) -> bytes:
-    """Returns the keys of the noise for these places among the generated tokens. A greedy draw uses none."""
-    if not sampling.temperature:
-        return bytes(_KEY_BYTES * len(places))
-    names = (b"%d %d %d" % (sampling.seed, sampling.choice, place) for place in places)
-    return b"".join([blake2b(name, digest_size=_KEY_BYTES).digest() for name in names])

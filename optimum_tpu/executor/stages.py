@@ -7,6 +7,7 @@ Stages pass arrays to each other by name, and the arrays stay on the devices:
     head        hidden, places                                 ->  logits, tokens, drawn
     a sampler   the same, settings, turns, words, histories    ->  the same, histories, the next turns
     logprobs    logits, tokens                                 ->  logprobs
+    advance     batch, tokens, the drafts ahead                ->  the next batch and turns of a step with drafts
 
 A step in which embeddings are given, or hidden states are wanted, runs a variant of `layers`. That is traced and
 compiled when it is first needed, runs on the same weights and caches, and also writes `states`.
@@ -25,6 +26,7 @@ import torch
 from optimum_tpu.engine.limits import Limits
 from optimum_tpu.engine.request import NoSuchVariantError
 from optimum_tpu.errors import UnsupportedError
+from optimum_tpu.executor.advancing import advance_stage
 from optimum_tpu.executor.drawing import DrawingStages
 from optimum_tpu.executor.packing import Tokens, packed_size, repeated, unpack
 from optimum_tpu.executor.stage import Stage, rows_like
@@ -119,6 +121,9 @@ class Stages:
         in_place[self._hidden] = b.overwrite(self._hidden, hidden)
         in_place[packed] = repeated(tokens, batches, self.limits)
         return Stage.of({"states": _side_by_side(taps)} if taps else {}, in_place)
+
+    def advance(self, bucket: int) -> Stage:
+        return advance_stage(self.limits, bucket, self._drawing.tokens)
 
     def copy_hidden(self, bucket: int) -> Stage:
         return Stage.of({"states": b.narrow(self._hidden, 0, 0, bucket)})

@@ -13,6 +13,7 @@ from optimum_tpu.engine.engine import Engine
 from optimum_tpu.engine.limits import MAX_REPEATS, Limits, Pace
 from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.speculation.drafter import Speculation
+from optimum_tpu.executor.advancing import advance_stage
 from optimum_tpu.executor.executor import DeviceExecutor
 from optimum_tpu.executor.packing import packed_size, repeated, unpack
 from optimum_tpu.graph import build as b
@@ -76,6 +77,11 @@ def graph_of_repeats(limits, bucket):
     return closed(repeated(*unpack(packed, limits, bucket), limits))
 
 
+@cache
+def stage_that_advances(limits, bucket):
+    return advance_stage(limits, bucket, b.placeholder("tokens", (limits.rows_for_drafts(bucket),), torch.int32))
+
+
 class ToyPrograms:
     compilations = 0
 
@@ -130,10 +136,15 @@ class ToyPrograms:
         arrays = self.arrays
         arrays |= uploads
         if name == "layers":
-            if not uploads:
+            if not uploads and not arrays.pop("has advanced", False):
                 (batch,) = graph_of_repeats(self.limits, size).run(evaluate, [torch.from_numpy(arrays["batch"])])
                 arrays["batch"] = batch.numpy()
             self.layers(*unpack(arrays["batch"], self.limits, size))
+        elif name == "advance":
+            stage = stage_that_advances(self.limits, size)
+            inputs = [torch.tensor(arrays[x.name], dtype=torch.int32) for x in stage.graph.inputs]
+            arrays |= {name: x.numpy() for name, x in zip(stage.writes, stage.graph.run(evaluate, inputs))}
+            arrays["has advanced"] = True
         elif name == "copy_page":
             source, target = arrays["pages"]
             self.pools[size][target] = self.pools[size][source]

@@ -79,6 +79,20 @@ def test_steps_that_verify_drafts_across_the_end_of_a_page(model_type, devices, 
     assert 10 < stats.accepted_tokens < stats.drafted_tokens and launches
 
 
+def test_steps_with_drafts_that_repeat_on_the_chips(launches, monkeypatch):
+    monkeypatch.setattr(Pace, "seconds", lambda *_: 0.008)
+    module, (row,) = reference("llama"), prompts(119)
+    model = load(module, launches, tensor_parallel=2, speculate=3)
+    text = row + greedy(module, row, 18)
+    drafter = Oracle(lambda x, count: text[len(x.tokens) :][:count], {126}.__contains__)
+    reports = []
+    engine_of(model).on_step = reports.append
+    assert tokens_of(model, [Request(row, 18, speculation=Speculation(drafter, 3))]) == [text[len(row) :]]
+    stats = engine_of(model).stats()
+    assert 8 < stats.accepted_tokens < stats.drafted_tokens and launches
+    assert any(report.repeats == 3 for report in reports)
+
+
 def test_a_large_step_of_decodes_and_prompts_and_then_a_cached_prefix(launches):
     module = reference("llama", layers=1, max_position_embeddings=512)
     model = load(module, launches, tensor_parallel=1, max_step_tokens=272, max_total_tokens=400, cache_tokens=2048)

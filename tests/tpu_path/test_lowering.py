@@ -34,10 +34,11 @@ def test_the_sampler_on_every_generation(tpu):
 
 
 @pytest.mark.parametrize("tpu", SLICES)
-def test_the_sampler_that_counts_drafts_on_every_generation(tpu):
+def test_the_stages_for_drafts_on_every_generation(tpu):
     blueprint = blueprint_for(LLAMA, tpu, speculate=4)
     assert blueprint.limits.token_buckets == BUCKETS
     assert Lowered(blueprint, "sample_after_drafts", blueprint.limits.row_bucket(5)).collectives().total() <= 2
+    assert not Lowered(blueprint, "advance", blueprint.limits.token_bucket(5)).collectives()
 
 
 def test_every_program_that_a_server_warms_up():

@@ -1,22 +1,32 @@
 """Decides how many drafts are worth their time. Like the pace, it is reckoned and never timed."""
 
 from collections import abc, defaultdict
+from typing import NamedTuple
 
-from optimum_tpu.engine.limits import Limits
+from optimum_tpu.engine.limits import Limits, repeats_with_drafts
 from optimum_tpu.engine.sequence import Sequence
 from optimum_tpu.engine.speculation.drafter import MAX_DRAFTS, Drafter
 
-# What a step that verifies leaves behind is not known until it is read. So the devices wait while the host works.
-_TURNAROUND_SECONDS = 0.001
+# What a launch that verifies leaves behind is not known until it is read. So the devices wait while the host works.
+_TURNAROUND_SECONDS = 0.002
 _TURNAROUND_SECONDS_PER_SEQUENCE = 1e-5
 
 
-def plan(sequences: abc.Collection[Sequence], limits: Limits) -> dict[Sequence, int]:
-    """Returns the numbers of drafts at which these decode fastest. It is empty if plain steps would."""
-    room = min(limits.max_step_tokens, limits.row_buckets[-1]) - len(sequences)
+class Plan(NamedTuple):
+    per_step: dict[Sequence, int]  # how many drafts a step verifies, for the sequences that get any
+    repeats: int  # at most
+
+    def tokens_wanted(self, sequence: Sequence) -> int:
+        """Returns how far ahead to guess, so that every step has drafts even if all are accepted."""
+        return min(self.repeats * (self.per_step[sequence] + 1) - 1, _room_for_drafts(sequence))
+
+
+def plan(sequences: abc.Collection[Sequence], limits: Limits) -> Plan | None:
+    """Returns the numbers of drafts at which these decode fastest, or None if plain steps would."""
+    room = limits.most_verified - len(sequences)
     candidates = [sequence for sequence in sequences if sequence.speculation]
     if room <= 0 or not candidates:
-        return {}
+        return None
     chances = {sequence: sequence.acceptance.chance(len(sequence.tokens)) for sequence in candidates}
     candidates.sort(key=chances.__getitem__, reverse=True)
     plain_seconds = limits.pace.seconds(len(sequences), sum(sequence.length for sequence in sequences))
@@ -26,10 +36,14 @@ def plan(sequences: abc.Collection[Sequence], limits: Limits) -> dict[Sequence, 
         return chances[sequence] ** depth * plain_seconds > len(sequences) * limits.pace.per_sequence
 
     candidates = [sequence for sequence in candidates if pays(sequence, 1) and _can_draft(sequence)]
+    turnaround_seconds = _TURNAROUND_SECONDS + len(sequences) * _TURNAROUND_SECONDS_PER_SEQUENCE
+    # A recurrent state cannot be cut back on the devices.
+    may_repeat = not limits.state_slots and not any(sequence.request.is_read_each_step for sequence in sequences)
     tokens: float = len(sequences)
-    seconds = plain_seconds + _TURNAROUND_SECONDS + len(sequences) * _TURNAROUND_SECONDS_PER_SEQUENCE
+    step_seconds = plain_seconds
+    drafting_seconds = 0.0
     counts: dict[Sequence, int] = {}
-    best: dict[Sequence, int] = {}
+    best = None
     best_token_seconds = plain_seconds / tokens
     for depth in range(1, MAX_DRAFTS + 1):
         candidates = [x for x in candidates if depth <= _most_drafts(x) and pays(x, depth)][:room]
@@ -38,11 +52,14 @@ def plan(sequences: abc.Collection[Sequence], limits: Limits) -> dict[Sequence, 
         room -= len(candidates)
         counts = counts | dict.fromkeys(candidates, depth)
         tokens += sum(chances[sequence] ** depth for sequence in candidates)
-        seconds += len(candidates) * limits.pace.per_sequence
-        seconds += sum(drafter.seconds(own, depth) for drafter, own in by_drafter(candidates).items())
-        if seconds / tokens < best_token_seconds:
-            best = counts
-            best_token_seconds = seconds / tokens
+        step_seconds += len(candidates) * limits.pace.per_sequence
+        drafting_seconds += sum(drafter.seconds(own, depth) for drafter, own in by_drafter(candidates).items())
+        # Guesses beyond a rejection are worth little, so only a drafter that takes no time is asked for them.
+        repeats = repeats_with_drafts(step_seconds) if may_repeat and not drafting_seconds else 1
+        token_seconds = (step_seconds + drafting_seconds + turnaround_seconds / repeats) / tokens
+        if token_seconds < best_token_seconds:
+            best = Plan(counts, repeats)
+            best_token_seconds = token_seconds
     return best
 
 
@@ -61,6 +78,10 @@ def _can_draft(sequence: Sequence) -> bool:
 
 
 def _most_drafts(sequence: Sequence) -> int:
-    """Leaves room for the token that is drawn after the last."""
     assert sequence.speculation
-    return min(sequence.speculation.max_drafts, sequence.max_length - sequence.length - 1)
+    return min(sequence.speculation.max_drafts, _room_for_drafts(sequence))
+
+
+def _room_for_drafts(sequence: Sequence) -> int:
+    """Returns how many fit before the sequence's end, with the token that is drawn after the last."""
+    return sequence.max_length - sequence.length - 1

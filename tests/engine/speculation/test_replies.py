@@ -41,7 +41,7 @@ def drafts_cost_nothing():
     with (
         mock.patch.multiple(planning, _TURNAROUND_SECONDS=0, _TURNAROUND_SECONDS_PER_SEQUENCE=0),
         mock.patch.object(Pace, "seconds", return_value=0.004),
-        mock.patch.object(DraftModel, "seconds", return_value=0),
+        mock.patch.object(DraftModel, "seconds", return_value=1e-6),
     ):
         yield
 
@@ -114,7 +114,11 @@ def assert_drafts_change_nothing(model, batches, drafter=None, **others):
 @pytest.mark.parametrize("source", ["nearly right", "lookup", "a model"])
 def test_drafts_change_no_token_and_no_logprob(speculating, assistant, source):
     drafters = {"nearly right": None, "lookup": Lookup(), "a model": DraftModel(engine_of(assistant))}
-    assert_drafts_change_nothing(speculating, 25, drafters[source])
+    programs = engine_of(speculating).executor.programs
+    with mock.patch.object(programs, "run", wraps=programs.run) as run:
+        assert_drafts_change_nothing(speculating, 25, drafters[source])
+    has_repeated = any(call.args[0] == "advance" for call in run.call_args_list)
+    assert has_repeated == (source != "a model")
 
 
 @pytest.mark.long
