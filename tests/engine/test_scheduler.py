@@ -49,7 +49,10 @@ def mixed_tables(draw):
 
 @pytest.mark.parametrize("layers", [st.just(PLAIN), mixed_tables()], ids=["one retention", "several"])
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
-@pytest.mark.parametrize(("repeats", "max_drafts"), [*((repeats, 0) for repeats in PACES), (3, 7)])
+@pytest.mark.parametrize(
+    ("repeats", "max_drafts"),
+    [(3, 0), (3, 7), *(pytest.param(*x, marks=pytest.mark.long) for x in [(1, 0), (8, 0), (1, 7)])],
+)
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(arrivals(), min_size=1, max_size=12), st.integers(1, 4), st.integers(0, 9), st.integers(4, 9), st.data()
