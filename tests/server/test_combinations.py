@@ -117,7 +117,7 @@ def random_options(rng, model_type, folder, chat_checkpoint):
 
 def test_each_reply_equals_its_solo_run_and_nothing_leaks(seed, tmp_path, chat_checkpoint, runtime, monkeypatch):
     monkeypatch.setattr(Pace, "seconds", lambda *_: 0.006)  # as a large model's, or drafts would not be worth it
-    monkeypatch.setattr(DraftModel, "seconds", lambda *_: 0)
+    monkeypatch.setattr(DraftModel, "seconds", lambda *_: 1e-6)
     rng = random.Random(seed)
     model_type = MODEL_TYPES[seed % len(MODEL_TYPES)]
     checkpoint = save_chat_checkpoint(tmp_path / "model", model_type=model_type)
