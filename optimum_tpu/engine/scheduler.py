@@ -127,14 +127,15 @@ class Scheduler:
         if not is_all_read or not (planned := plan(sequences, self.limits)):
             return {}, 1
         drafts = gather(planned, self.limits.vocab_size)
-        repeats = min(
-            planned.repeats, *(drafts[x].steps if x in drafts else x.max_length - x.length for x in sequences)
-        )
+
+        def most_repeats(sequence: Sequence) -> int:
+            return drafts[sequence].steps if sequence in drafts else sequence.max_length - sequence.length
 
         def reserve(sequence: Sequence, repeats: int) -> bool:
             tokens_per_step = 1 + drafts[sequence].per_step if sequence in drafts else 1
             return self.cache.reserve(sequence, sequence.length - 1 + repeats * tokens_per_step)
 
+        repeats = min(planned.repeats, *map(most_repeats, sequences))
         if drafts and repeats > 1 and all(reserve(sequence, repeats) for sequence in sequences):
             return drafts, repeats
         return {sequence: draft for sequence, draft in drafts.items() if reserve(sequence, 1)}, 1
