@@ -32,7 +32,7 @@ def uploads_ahead(step: Step, bucket: int) -> dict[str, np.ndarray]:
         entries = ahead[first_entry : step.repeats * end]
         if draft := step.drafts.get(sequence):
             entries[:-1, 0] = draft.tokens[: len(entries) - 1]
-        entries[:, 1:] = turns_at(sequence.request, range(start + 1, start + 1 + len(entries)))
+        entries[:, 1:] = turns_at(sequence.request, start + 1, len(entries))
         offsets[first_token:end] = first_entry - start
     return {"ahead": ahead, "ahead_offsets": offsets}
 

@@ -5,7 +5,7 @@ from hashlib import blake2b
 import numpy as np
 
 from optimum_tpu.engine.limits import MAX_REPEATS
-from optimum_tpu.engine.request import Request, Sampling
+from optimum_tpu.engine.request import Request
 from optimum_tpu.engine.step import Step
 
 _KEY_BYTES = 8
@@ -18,8 +18,7 @@ def turns_of(step: Step, rows: int) -> np.ndarray:
     for sequence, _, length, _ in step.draws:
         request = sequence.request
         generated = length - len(request.prompt)
-        place = request.drawn_before + generated
-        keys.append(_keys(request.sampling, range(place, place + step.repeats)))
+        keys.append(_keys(request, generated, step.repeats))
         held_repeats.append(min(request.min_new_tokens - generated, MAX_REPEATS))
     count = len(step.draws)
     turns = np.zeros((MAX_REPEATS, rows, 3), np.int32)
@@ -28,17 +27,20 @@ def turns_of(step: Step, rows: int) -> np.ndarray:
     return turns
 
 
-def turns_at(request: Request, lengths: range) -> np.ndarray:
-    """Returns `[len(lengths), 3]`: the turns of one sequence's draws, when it has each of these lengths."""
-    generated = np.array(lengths) - len(request.prompt)
-    first_place = request.drawn_before + lengths.start - len(request.prompt)
-    keys = np.frombuffer(_keys(request.sampling, range(first_place, first_place + len(lengths))), np.int32)
-    return np.column_stack([keys.reshape(-1, 2), generated < request.min_new_tokens])
+def turns_at(request: Request, length: int, count: int) -> np.ndarray:
+    """Returns `[count, 3]`: the turns of one sequence's next draws, once it has this length."""
+    generated = length - len(request.prompt)
+    keys = np.frombuffer(_keys(request, generated, count), np.int32).reshape(count, 2)
+    holds_eos = generated + np.arange(count) < request.min_new_tokens
+    return np.column_stack([keys, holds_eos])
 
 
-def _keys(sampling: Sampling, places: range) -> bytes:
-    """Returns the keys of the noise for these places among the generated tokens. A greedy draw uses none."""
+def _keys(request: Request, generated: int, count: int) -> bytes:
+    """Returns the keys of the noise for the `count` draws after `generated` tokens. A greedy draw uses none."""
+    sampling = request.sampling
     if not sampling.temperature:
-        return bytes(_KEY_BYTES * len(places))
+        return bytes(_KEY_BYTES * count)
+    first_place = request.drawn_before + generated
+    places = range(first_place, first_place + count)
     names = (b"%d %d %d" % (sampling.seed, sampling.choice, place) for place in places)
     return b"".join([blake2b(name, digest_size=_KEY_BYTES).digest() for name in names])
