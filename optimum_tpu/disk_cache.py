@@ -4,11 +4,13 @@ import hashlib
 import logging
 import os
 import tempfile
-from functools import cache
+import threading
 from pathlib import Path
 
 VARIABLE = "OPTIMUM_TPU_CACHE"
 logger = logging.getLogger(__name__)
+_warned: set[tuple[Path, str | None]] = set()
+_warned_lock = threading.Lock()  # programs are compiled and stored side by side
 
 
 def root() -> Path | None:
@@ -75,7 +77,10 @@ def write(path: Path, content: bytes) -> None:
         _warn(path.parent, error.strerror)
 
 
-@cache
 def _warn(path: Path, cause: str | None) -> None:
     """Warns once for each folder and cause."""
+    with _warned_lock:
+        if (path, cause) in _warned:
+            return
+        _warned.add((path, cause))
     logger.warning(f"Cannot write to the cache in {path} ({cause}), so every start compiles. {VARIABLE} moves it.")

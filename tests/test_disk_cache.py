@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -43,7 +45,6 @@ def start(checkpoint, tmp_path, monkeypatch, runtime):
     def forget():
         jax.config.update("jax_compilation_cache_dir", None)
         compilation_cache.reset_cache()
-        disk_cache._warn.cache_clear()
         drawing._graph_of.cache_clear()
 
     def run(**overrides):
@@ -105,6 +106,19 @@ def test_a_read_only_cache_is_a_warning(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tempfile, "mkdtemp", refuse)
     assert start() == {"capture", "compile"} and not list(tmp_path.glob("*/*"))
     assert caplog.text.count("Read-only file system") == 2 and disk_cache.VARIABLE in caplog.text  # once a folder
+
+
+def test_writers_that_fail_together_warn_once(tmp_path, monkeypatch):
+    warnings = []
+
+    def slow_warning(message):
+        warnings.append(message)
+        time.sleep(0.1)  # the others fail meanwhile
+
+    monkeypatch.setattr(disk_cache.logger, "warning", slow_warning)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: disk_cache.write(tmp_path / "absent" / name, b""), "abcd"))
+    assert len(warnings) == 1
 
 
 def test_a_folder_that_cannot_be_made_is_a_warning(monkeypatch, caplog):
