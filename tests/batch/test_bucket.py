@@ -144,6 +144,7 @@ def test_a_job_that_is_given_notice_stores_the_rows_that_are_done(bucket, small_
     assert process.returncode == 130 and len(parts(bucket)) == 2
 
 
+@pytest.mark.long
 def test_a_job_outlasts_a_moments_failure_and_a_lost_reply(store, bucket, command, part_for_each_row):
     job = upload_reviews(bucket, 6)
     requests = itertools.count()

@@ -51,7 +51,7 @@ def mixed_tables(draw):
 @pytest.mark.parametrize("with_slots", [False, True], ids=["pages", "pages and slots"])
 @pytest.mark.parametrize(
     ("repeats", "max_drafts"),
-    [(3, 0), (3, 7), *(pytest.param(*x, marks=pytest.mark.long) for x in [(1, 0), (8, 0), (1, 7)])],
+    [(3, 7), *(pytest.param(*x, marks=pytest.mark.long) for x in [(1, 0), (3, 0), (8, 0), (1, 7)])],
 )
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(

@@ -128,6 +128,7 @@ def test_an_update_from_inside_a_search_is_refused_and_does_not_hang(ours, newer
         ours.generate(IDS, logits_processor=[lambda *_: ours.update_weights(newer)], **GREEDY)
 
 
+@pytest.mark.long
 def test_memory_is_flat_over_100_updates(ours, llama, newer, runtime):
     if runtime != "jax":
         pytest.skip("only JAX lists its arrays")

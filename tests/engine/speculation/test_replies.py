@@ -167,7 +167,7 @@ def test_a_draft_model_that_fails_costs_only_its_drafts(speculating, accelerate,
     assert caplog.text.count("The draft model failed") == 1
 
 
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("do_sample", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("method", ["prompt_lookup_num_tokens", "assistant_model"])
 def test_transformers_arguments_speculate_in_the_engine(model, speculating, assistant, method, do_sample, monkeypatch):
     if do_sample:
@@ -185,6 +185,7 @@ def test_transformers_arguments_speculate_in_the_engine(model, speculating, assi
     assert engine_of(model).stats().accepted_tokens > before
 
 
+@pytest.mark.long
 def test_a_model_loads_with_its_draft_model_and_closes_it(tmp_path, runtime, llama, model):
     llama.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, draft_model=tmp_path, runtime=runtime, **SMALL_LIMITS)
