@@ -23,19 +23,9 @@ class Plan(NamedTuple):
 
 def plan(sequences: abc.Collection[Sequence], limits: Limits) -> Plan | None:
     """Returns the numbers of drafts at which these decode fastest, or None if plain steps would."""
-    room = limits.most_verified - len(sequences)
-    candidates = [sequence for sequence in sequences if sequence.speculation]
-    if room <= 0 or not candidates:
+    if len(sequences) >= limits.most_verified or not any(sequence.speculation for sequence in sequences):
         return None
-    chances = {sequence: sequence.acceptance.chance(len(sequence.tokens)) for sequence in candidates}
-    candidates.sort(key=chances.__getitem__, reverse=True)
     plain_seconds = limits.pace.seconds(len(sequences), sum(sequence.length for sequence in sequences))
-
-    def pays(sequence: Sequence, depth: int) -> bool:
-        """Tells whether the draft at this depth gives more tokens than its share of the step's time would."""
-        return chances[sequence] ** depth * plain_seconds > len(sequences) * limits.pace.per_sequence
-
-    candidates = [sequence for sequence in candidates if pays(sequence, 1) and _can_draft(sequence)]
     turnaround_seconds = _TURNAROUND_SECONDS + len(sequences) * _TURNAROUND_SECONDS_PER_SEQUENCE
     # A recurrent state cannot be cut back on the devices.
     may_repeat = not limits.state_slots and not any(sequence.request.is_read_each_step for sequence in sequences)
@@ -45,15 +35,11 @@ def plan(sequences: abc.Collection[Sequence], limits: Limits) -> Plan | None:
     counts: dict[Sequence, int] = {}
     best = None
     best_token_seconds = plain_seconds / tokens
-    for depth in range(1, MAX_DRAFTS + 1):
-        candidates = [x for x in candidates if depth <= _most_drafts(x) and pays(x, depth)][:room]
-        if not candidates:
-            break
-        room -= len(candidates)
-        counts = counts | dict.fromkeys(candidates, depth)
-        tokens += sum(chances[sequence] ** depth for sequence in candidates)
-        step_seconds += len(candidates) * limits.pace.per_sequence
-        drafting_seconds += sum(drafter.seconds(own, depth) for drafter, own in by_drafter(candidates).items())
+    for depth, chances in _drafts_that_pay(sequences, limits, plain_seconds):
+        counts = counts | dict.fromkeys(chances, depth)
+        tokens += sum(chances.values())
+        step_seconds += len(chances) * limits.pace.per_sequence
+        drafting_seconds += sum(drafter.seconds(own, depth) for drafter, own in by_drafter(chances).items())
         # Guesses beyond a rejection are worth little, so only a drafter that takes no time is asked for them.
         repeats = repeats_with_drafts(step_seconds) if may_repeat and not drafting_seconds else 1
         token_seconds = (step_seconds + drafting_seconds + turnaround_seconds / repeats) / tokens
@@ -69,6 +55,27 @@ def by_drafter(sequences: abc.Iterable[Sequence]) -> dict[Drafter, list[Sequence
         assert sequence.speculation
         groups[sequence.speculation.drafter].append(sequence)
     return groups
+
+
+def _drafts_that_pay(
+    sequences: abc.Collection[Sequence], limits: Limits, plain_seconds: float
+) -> abc.Iterator[tuple[int, dict[Sequence, float]]]:
+    """Yields each depth, with the sequences whose draft there pays and fits in the step, and its chance to be kept."""
+    chances = {x: x.acceptance.chance(len(x.tokens)) for x in sequences if x.speculation}
+
+    def pays(sequence: Sequence, depth: int) -> bool:
+        """Tells whether the draft at this depth gives more tokens than its share of the step's time would."""
+        return chances[sequence] ** depth * plain_seconds > len(sequences) * limits.pace.per_sequence
+
+    likeliest_first = sorted(chances, key=chances.__getitem__, reverse=True)
+    candidates = [x for x in likeliest_first if pays(x, 1) and _can_draft(x)]
+    room = limits.most_verified - len(sequences)
+    for depth in range(1, MAX_DRAFTS + 1):
+        candidates = [x for x in candidates if depth <= _most_drafts(x) and pays(x, depth)][:room]
+        if not candidates:
+            return
+        room -= len(candidates)
+        yield depth, {x: chances[x] ** depth for x in candidates}
 
 
 def _can_draft(sequence: Sequence) -> bool:
