@@ -79,6 +79,7 @@ def test_text_generation_client(server, greedy):
 
 def test_openai_client_chats(gpt, greedy):
     expected, options = greedy(HELLO, 12), {"model": "tgi", "messages": HELLO, "max_completion_tokens": 12}
+    gpt.chat.completions.create(**options)  # so that both replies below find the prompt cached, whatever ran before
     reply = gpt.chat.completions.create(logprobs=True, top_logprobs=2, **options)
     type(reply).model_validate(reply.to_dict())  # the client builds its objects without checking them
     (choice,) = reply.choices
